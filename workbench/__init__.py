@@ -1,0 +1,51 @@
+"""See why a language model chose that token, and what its cache holds.
+
+Names are imported on first use, so `import workbench` does not load MLX, pandas or Jupyter.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_PUBLIC = {
+    "errors": ["WorkbenchError"],
+    "sampling.sampler": ["Sampler"],
+    "sampling.stage": ["Candidates", "Setting", "stage"],
+    "sampling.grammar": ["grammar"],
+    "sampling.vocabulary": ["Vocabulary"],
+    "files.presets": ["load_preset"],
+    "files.exports": ["export_preset"],
+    "files.prompts": ["load_prompts"],
+    "models.model": ["Model"],
+    "models.loading": ["load"],
+    "models.tiny": ["tiny"],
+    "caching.context": ["Context", "load_context"],
+    "caching.prefix": ["PrefixCache"],
+    "caching.inspection": ["inspect_cache", "diff_caches"],
+    "traces.trace": ["Trace"],
+    "traces.storage": ["load_trace"],
+    "traces.engines": ["compare_engines"],
+    "generation.request": ["Request"],
+    "generation.batcher": ["Batcher"],
+    "generation.api": ["generate", "generate_batch", "stream", "branch", "score"],
+    "experiments.sweep": ["sweep", "grid"],
+    "experiments.loops": ["diagnose_loop"],
+    "experiments.fidelity": ["cache_fidelity"],
+    "experiments.simulation": ["simulate"],
+    "views.tuner": ["tune"],
+    "views.cache_explorer": ["explore_cache"],
+    "views.sweep_explorer": ["explore_sweep"],
+}
+_MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    return getattr(import_module(f"workbench.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Contexts, cache kinds, the prefix tree, lossy caches and their inspection."""

@@ -1,0 +1,33 @@
+"""The one error type, and the argument checks that every folder shares."""
+
+import difflib
+from collections.abc import Collection, Iterable
+from numbers import Integral
+
+
+class WorkbenchError(ValueError):
+    """Bad input. The message names the value, the cause and the remedy."""
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, or lists them all when none is close."""
+    names = list(choices)
+    close = difflib.get_close_matches(str(word).lower(), names, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(names)}."
+
+
+def one_of(what: str, value: object, choices: Collection[str]) -> str:
+    """`value`, if it is among `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise WorkbenchError(f"Unknown {what} {value!r}. {suggestion(value, choices)}")
+    return value
+
+
+def whole_number(what: str, value: object, minimum: int = 0, maximum: int | None = None) -> int:
+    """`value` as an int, if it is an integer within the inclusive bounds."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= minimum and (maximum is None or number <= maximum):
+            return number
+    bounds = f"of at least {minimum:,}" if maximum is None else f"from {minimum:,} to {maximum:,}"
+    raise WorkbenchError(f"{what} must be a whole number {bounds}, not {value!r}.")

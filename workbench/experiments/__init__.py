@@ -1,0 +1,1 @@
+"""Sweeps, metrics, statistics, loop diagnosis, cache fidelity and simulation."""

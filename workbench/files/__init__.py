@@ -1,0 +1,1 @@
+"""Readers for presets, prompt sets and request logs, and writers for presets."""

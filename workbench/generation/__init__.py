@@ -1,0 +1,1 @@
+"""The decode loop, speculation, and the stream from tokens to events."""

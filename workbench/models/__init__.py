@@ -1,0 +1,1 @@
+"""Loading, tokens and chat templates, and tiny offline models."""

@@ -1,0 +1,1 @@
+"""From logits to a token: stages, chains, engines, noise and grammars. Knows no model."""

@@ -1,0 +1,1 @@
+"""Hypothesis strategies and audits for your own stages and cache code."""

@@ -1,0 +1,1 @@
+"""HTML, figures and widgets. They show results and compute none."""
