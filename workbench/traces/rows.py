@@ -1,0 +1,150 @@
+"""Rows of logits, kept in memory up to a budget and on disk beyond it.
+
+All traces of a process share the budget and one nameless temporary file, so any number of them
+costs one descriptor and nothing outlives the process. The file is read, never mapped: mapped
+pages would count as resident memory. A row gives its room back when its last holder lets go.
+"""
+
+import os
+import tempfile
+import threading
+import weakref
+from collections import defaultdict, deque
+from typing import IO, Any
+
+import numpy as np
+
+from workbench.errors import WorkbenchError
+
+MEMORY_BUDGET = 256 * 2**20
+
+
+class _Shelf:
+    """Counts the bytes in memory and hands out slots of the file."""
+
+    def __init__(self) -> None:
+        self.in_memory = 0
+        self.on_disk = 0
+        self.latest: weakref.ref[Row] | None = None
+        self._file: IO[bytes] | None = None
+        self._end = 0
+        self._free: defaultdict[int, list[int]] = defaultdict(list)  # Offsets, by size.
+        self._released: deque[tuple[int, int | None]] = deque()
+        self._lock = threading.Lock()
+
+    def place(self, values: np.ndarray, budget: int) -> int | None:
+        """Write `values` to the file and give their offset, or None if they fit in memory."""
+        size = values.nbytes
+        with self._lock:
+            self._reclaim()
+            if self.in_memory + size <= budget:
+                self.in_memory += size
+                return None
+            free = self._free[size]
+            offset = free[-1] if free else self._end
+            self._write(values, offset)
+            if free:
+                free.pop()
+            else:
+                self._end += size
+            self.on_disk += size
+            return offset
+
+    def read(self, size: int, offset: int) -> bytes:
+        assert self._file is not None
+        return os.pread(self._file.fileno(), size, offset)
+
+    def release(self, size: int, offset: int | None) -> None:
+        # The collector may call this on a thread that holds the lock, so it must not wait.
+        self._released.append((size, offset))
+        if self._lock.acquire(blocking=False):
+            try:
+                self._reclaim()
+            finally:
+                self._lock.release()
+
+    def _write(self, values: np.ndarray, offset: int) -> None:
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            rest = values.data.cast("B")
+            while rest:
+                written = os.pwrite(self._file.fileno(), rest, offset)
+                rest, offset = rest[written:], offset + written
+        except OSError as error:
+            raise WorkbenchError(
+                f"Cannot keep more logits in {tempfile.gettempdir()}: {error.strerror}. "
+                "Free some space, start Python with TMPDIR on a larger disk, or use record=False."
+            ) from error
+
+    def _reclaim(self) -> None:
+        while self._released:
+            size, offset = self._released.popleft()
+            if offset is None:
+                self.in_memory -= size
+            else:
+                self.on_disk -= size
+                self._free[size].append(offset)
+        if self._file is not None and not self.on_disk:
+            self._file.close()
+            self._file, self._end = None, 0
+            self._free.clear()
+
+
+_shelf = _Shelf()
+
+
+def _start_afresh() -> None:
+    """A forked child must not write into its parent's file."""
+    global _shelf
+    _shelf = _Shelf()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+
+
+class Row:
+    """An immutable float32 vector, wherever it is kept. Make one with `keep`."""
+
+    __slots__ = ("__weakref__", "_bytes", "_offset", "_shelf", "nbytes")
+
+    def __init__(self, values: np.ndarray, budget: int) -> None:
+        self.nbytes = values.nbytes
+        self._offset = _shelf.place(values, budget)
+        self._shelf = _shelf
+        # A copy: a view would keep a whole batch's logits alive, and could be changed.
+        self._bytes = values.tobytes() if self._offset is None else None
+
+    def read(self) -> np.ndarray:
+        """The values, read-only."""
+        if self._offset is not None:
+            return np.frombuffer(self._shelf.read(self.nbytes, self._offset), np.float32)
+        assert self._bytes is not None
+        return np.frombuffer(self._bytes, np.float32)
+
+    def holds(self, values: np.ndarray) -> bool:
+        """Whether `values` are these very bits. A row on disk does not look, and says no."""
+        held = self._bytes
+        return held is not None and len(held) == values.nbytes and held.startswith(values.data)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_shelf"):  # Not so when the disk was full.
+            self._shelf.release(self.nbytes, self._offset)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return keep, (self.read(),)
+
+
+def keep(logits: np.ndarray, budget: int = MEMORY_BUDGET) -> Row:
+    """Store a row. Runs that share a forward pass offer the same row in turn, and share it."""
+    values = np.ascontiguousarray(logits, np.float32)
+    row = _shelf.latest() if _shelf.latest else None
+    if row is None or not row.holds(values):
+        row = Row(values, budget)
+        _shelf.latest = weakref.ref(row)
+    return row
+
+
+def stored_bytes() -> tuple[int, int]:
+    """Bytes of logits that this process's traces hold in memory, and on disk."""
+    return _shelf.in_memory, _shelf.on_disk
