@@ -1,0 +1,275 @@
+"""The one visual language: HTML parts, colours and matplotlib figures.
+
+Every part takes plain values, which it escapes, or `Html`, which it passes through. So the only
+way to emit markup is `tag` or an explicit `Html(...)`, and forgetting shows tags, never runs them::
+
+    card(
+        "Cache",
+        stats({"tokens": 412, "held": size(9_400_000)}),
+        table(["layer", "last token", "used"], [[0, token(" sky"), bar(0.4, "40%")]]),
+        legend({"hit": BLUE, "evicted": ORANGE}),
+        note("Layer 3 has wrapped.", kind="warning"),
+        facts=["SmolLM2", badge("exact", BLUE)],
+    )
+
+Text takes the page's colour and fills are translucent, so a view needs no script to suit a light
+or a dark page. Give meaning in words or shape as well as colour. `theme.css` lists the variables
+and layout classes for your own markup; pass further rules as `card(css=...)`. An anywidget uses
+`_css = CSS + ...` and gives a child of its root the classes `ROOT_CLASSES`.
+"""
+
+from __future__ import annotations
+
+import html
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.resources import files
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# After Okabe and Ito's colour-blind-safe set, at a lightness that holds on white and on black.
+BLUE, ORANGE, GREEN, PURPLE = "#2f86d6", "#e69500", "#00a37a", "#c873a5"
+RED, SKY, YELLOW, GREY = "#d9561a", "#56b4e9", "#c9b800", "#8a8f98"
+PALETTE = (BLUE, ORANGE, GREEN, PURPLE, RED, SKY, YELLOW, GREY)
+
+# MathJax 3 and 2 leave `$x$` alone under these classes.
+ROOT_CLASSES = "wb mathjax_ignore tex2jax_ignore"
+_WHITESPACE = {" ": "·", "\n": "↵", "\t": "⇥", "\r": "␍"}
+
+
+class Html(str):
+    """Markup that is safe as it stands. Joining or formatting it gives plain text again."""
+
+    def _repr_html_(self) -> str:
+        return str(self)
+
+
+def asset(name: str) -> str:
+    """The text of a CSS or JavaScript file under `views/`."""
+    return files("workbench.views").joinpath(name).read_text(encoding="utf-8")
+
+
+def stylesheet(name: str) -> str:
+    """A CSS file under `views/` without comments and indents, since each output carries a copy."""
+    return re.sub(r"/\*.*?\*/|\n\s*", "", asset(name), flags=re.DOTALL)
+
+
+CSS = stylesheet("theme.css")
+
+
+def escape(value: object) -> Html:
+    """`value` as markup that shows it literally, in content or in a quoted attribute."""
+    if isinstance(value, Html):
+        return value
+    return Html(html.escape(str(value)).encode(errors="backslashreplace").decode())
+
+
+def join(parts: Iterable[object], separator: object = "") -> Html:
+    """The parts in a row, escaped. None is left out."""
+    return Html(escape(separator).join(escape(part) for part in parts if part is not None))
+
+
+def tag(name: str, *children: object, cls: str | None = None, **attributes: object) -> Html:
+    """An element, HTML or SVG. `data_id=3` gives `data-id="3"`; None is left out."""
+    written = "".join(
+        f' {key.replace("_", "-")}="{escape(str(value))}"'
+        for key, value in {"class": cls, **attributes}.items()
+        if value is not None
+    )
+    return Html(f"<{name}{written}>{join(children)}</{name}>")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """`text` with control, invisible and direction characters as escapes, except `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def visible(text: str) -> str:
+    """Plain text in which every character shows: `" a\\n"` becomes `"·a↵"`."""
+    return printable(text.translate(str.maketrans(_WHITESPACE)))
+
+
+def token(label: str, colour: str | None = None, title: str | None = None) -> Html:
+    """One token, or a few, as a chip with its whitespace visible."""
+    style = colour and f"background-color:{tint(colour, 0.3)}"
+    return tag("bdi", visible(label), cls="wb-token", style=style, title=title)
+
+
+def prose(text: str) -> Html:
+    """A passage from a user or a model, with its line breaks and its own direction."""
+    return tag("div", printable(text, keep="\n\t\u200c\u200d"), cls="wb-prose", dir="auto")
+
+
+def muted(*children: object) -> Html:
+    """Secondary text."""
+    return tag("span", *children, cls="wb-muted")
+
+
+def heading(text: object) -> Html:
+    """The title of a section within a card."""
+    return tag("div", text, cls="wb-heading")
+
+
+def badge(text: object, colour: str = GREY, title: str | None = None) -> Html:
+    """A short status word on a tint."""
+    style = f"background-color:{tint(colour, 0.22)}"
+    return tag("span", text, cls="wb-badge", style=style, title=title)
+
+
+def note(*children: object, kind: Literal["info", "warning", "error"] = "info") -> Html:
+    """A sentence that the reader must not miss."""
+    return tag("div", *children, cls=f"wb-note wb-{kind}")
+
+
+def bar(share: float, label: object = None, colour: str = BLUE) -> Html:
+    """A horizontal bar filled to `share` of its track, followed by a label."""
+    style = f"width:{_unit(share):.1%};background-color:{colour}"
+    track = tag("span", tag("span", style=style), cls="wb-track")
+    return tag("span", track, None if label is None else tag("span", label), cls="wb-bar")
+
+
+def stats(figures: Mapping[str, object]) -> Html:
+    """Headline figures, each above its name."""
+    tiles = (
+        tag("div", tag("b", _shown(value)), " ", muted(name)) for name, value in figures.items()
+    )
+    return tag("div", *tiles, cls="wb-stats")
+
+
+def table(headers: Sequence[object], rows: Iterable[Sequence[object]], numeric: str = "") -> Html:
+    """A table that scrolls when large.
+
+    Numbers are formatted and their columns set right. `numeric` gives the alignment of each
+    column instead, as in `"lrr"`, for figures that are text already.
+    """
+    body = [list(row) for row in rows]
+    sides = numeric or [
+        "r" if any(isinstance(row[i], Real) for row in body) else "l" for i in range(len(headers))
+    ]
+    classes = ["wb-right" if side == "r" else None for side in sides]
+
+    def line(cell: str, values: Sequence[object]) -> Html:
+        pairs = zip(values, classes, strict=True)
+        return tag("tr", *(tag(cell, _shown(value), cls=cls) for value, cls in pairs))
+
+    head = tag("thead", line("th", headers))
+    whole = tag("table", head, tag("tbody", *(line("td", row) for row in body)), cls="wb-table")
+    return tag("div", whole, cls="wb-scroll")
+
+
+def legend(entries: Mapping[str, str], *more: object) -> Html:
+    """A swatch for each name, then any further keys such as a `ramp`."""
+    keys = (tag("span", _swatch(colour), " ", name) for name, colour in entries.items())
+    return tag("div", join([*keys, *more], " "), cls="wb-legend")
+
+
+def ramp(low: object, high: object, colour: str = ORANGE) -> Html:
+    """The key to `heat`, between the labels of its two ends."""
+    steps = (_swatch(heat(step / 5, colour)) for step in range(6))
+    return tag("span", low, " ", tag("span", *steps, cls="wb-ramp"), " ", high)
+
+
+def columns(*children: object) -> Html:
+    """Blocks side by side, which wrap on a narrow page."""
+    return tag("div", *(tag("div", child) for child in children), cls="wb-columns")
+
+
+def details(summary: object, *children: object) -> Html:
+    """A section that is folded until clicked."""
+    return tag("details", tag("summary", summary), *children)
+
+
+def card(title: object, *body: object, facts: Iterable[object] = (), css: str = "") -> Html:
+    """A whole view with its styles: what `_repr_html_` returns. `facts` follow the title."""
+    shown = (tag("span", fact, cls="wb-muted") for fact in facts if fact is not None)
+    head = tag("div", join([tag("b", title), *shown], " "), cls="wb-head")
+    style = tag("style", Html(CSS + css))
+    return tag("div", style, head, *body, cls=f"{ROOT_CLASSES} wb-card", dir="ltr")
+
+
+def page(title: str, *cards: str) -> str:
+    """A standalone HTML document of finished cards, following the system's light or dark mode."""
+    return (
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width,initial-scale=1">'
+        f'<meta name="color-scheme" content="light dark"><title>{escape(title)}</title></head>'
+        f'<body style="max-width:68rem;margin:2rem auto;padding:0 1rem">{"".join(cards)}</body>'
+        "</html>"
+    )
+
+
+def tint(colour: str, opacity: float) -> str:
+    """A `#rrggbb` colour made translucent, in a form that Jupyter's sanitizer keeps."""
+    red, green, blue = bytes.fromhex(colour[1:])
+    return f"rgba({red},{green},{blue},{opacity:.2f})"
+
+
+def heat(share: float, colour: str = ORANGE) -> str:
+    """A background for a value from 0 to 1, on which the page's text stays legible."""
+    return tint(colour, 0.62 * _unit(share))
+
+
+def number(value: float) -> str:
+    """A count with separators, or a measure to three significant digits. NaN is a dash."""
+    if math.isnan(value):
+        return "–"
+    if isinstance(value, Integral) or 999.5 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return f"{value + 0.0:.3g}".replace("inf", "∞")
+
+
+def percent(share: float) -> str:
+    """A probability that reads 0% or 100% only when it is."""
+    if math.isnan(share):
+        return "–"
+    if share == 0 or abs(share - 1) < 1e-9:
+        return f"{share:.0%}"
+    if 0.9995 <= share < 1:
+        return ">99.9%"
+    if 0 < share < 0.0001:
+        return "<0.01%"
+    return f"{share:.2%}" if 0 < share < 0.01 else f"{share:.1%}"
+
+
+def size(nbytes: float) -> str:
+    """Bytes in decimal units."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{number(nbytes / scale)} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def figure(
+    rows: int = 1, cols: int = 1, *, width: float = 8, height: float = 3, **subplots: Any
+) -> tuple[Figure, Any]:
+    """A figure and its axes, as from `plt.subplots`. Pass users' text through `plot_text`.
+
+    It shows once as a cell's value, and pyplot holds no reference to it.
+    """
+    from workbench.views.figures import themed_figure
+
+    return themed_figure(rows, cols, width, height, subplots)
+
+
+def plot_text(text: object) -> str:
+    """`text` for a matplotlib label, where a pair of `$` would start a formula."""
+    return printable(str(text), keep="\n").replace("$", r"\$")
+
+
+def _shown(value: object) -> object:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return number(value) if is_number else value  # type: ignore[arg-type]
+
+
+def _swatch(colour: str) -> Html:
+    return tag("span", "\u2003", cls="wb-swatch", style=f"background-color:{colour}")
+
+
+def _unit(share: float) -> float:
+    return 0.0 if math.isnan(share) else min(max(share, 0.0), 1.0)
