@@ -1,0 +1,234 @@
+"""An mlx-lm module with its tokenizer, limits and identity."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import xxhash
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from workbench.errors import WorkbenchError
+from workbench.models.prompts import Prompt, PromptLike, encode_chat, encode_text, opens_thinking
+from workbench.models.tokens import Markers, markers_of, vocabulary_of
+from workbench.sampling.vocabulary import Vocabulary
+
+_LIMIT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
+# Past this many unwanted positions, a second pass costs less than their logits would.
+_HEAD_SKIP = 16
+
+
+class Model:
+    """A language model. `wb.load` and `wb.tiny` make one; so does any mlx-lm module of your own.
+
+    The module is put in evaluation mode and otherwise left as it is. Its weights are taken as
+    fixed: after changing them, wrap it again. Without a tokenizer, prompts are token ids and
+    nothing ends a run early. `kernels=False` runs stock MLX on a CPU too.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        tokenizer: Any = None,
+        *,
+        kernels: bool = True,
+        name: str | None = None,
+        revision: str | None = None,
+        config: Mapping[str, Any] | None = None,
+        generation_config: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise WorkbenchError(
+                f"Model takes an mlx-lm module, not {module!r:.60}. For a name, use wb.load."
+            )
+        if tokenizer is not None and not isinstance(tokenizer, TokenizerWrapper):
+            tokenizer = TokenizerWrapper(tokenizer)
+        module.eval()
+        mx.eval(module.state)  # Other threads cannot evaluate this thread's pending arrays.
+        self.module = module
+        self.tokenizer = tokenizer
+        self._arguments = _arguments_of(module)
+        config = config or self._arguments
+        self.model_type: str = config.get("model_type", type(module).__name__)
+        self.name = name or self.model_type
+        self.revision = revision
+        self.generation_config = dict(generation_config or {})
+        self.max_positions = _position_limit(config)
+        # Only the shape is read, so nothing is computed. Configs may count a padded head or not.
+        self.vocab_size: int = module(mx.array([[0]]), cache=self.make_cache()).shape[-1]
+        eos = tokenizer.eos_token_ids if tokenizer is not None else ()
+        self.eos_ids = tuple(sorted(token for token in eos if 0 <= token < self.vocab_size))
+        self.kernels = bool(kernels) and mx.default_device() == mx.cpu
+        self.tokens_processed = 0
+        self.lock = threading.RLock()
+        self.recipe: Callable[[], Model] | None = None
+
+    def __repr__(self) -> str:
+        limit = f"{self.max_positions:,} positions" if self.max_positions else "no position limit"
+        path = "CPU kernels" if self.kernels else "stock MLX"
+        return f"<Model {self.name}: {self.vocab_size:,} tokens, {limit}, {path}>"
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary | None:
+        """The bytes of each token, or None without a tokenizer."""
+        if self.tokenizer is None:
+            return None
+        return vocabulary_of(self.tokenizer, self.vocab_size, self.eos_ids)
+
+    @cached_property
+    def markers(self) -> Markers:
+        """How the model marks thinking and tool calls."""
+        return Markers() if self.tokenizer is None else markers_of(self.tokenizer)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that decides the logits: every weight, the architecture, the precision."""
+        weights: list[tuple[str, mx.array]] = sorted(tree_flatten(self.module.parameters()))
+        halves = any(weight.dtype in (mx.bfloat16, mx.float16) for _, weight in weights)
+        digest = xxhash.xxh3_128(repr((self._arguments, halves and not self.kernels)).encode())
+        for name, weight in weights:
+            digest.update(f"{name}{weight.shape}{weight.dtype}".encode())
+            digest.update(np.ascontiguousarray(weight.reshape(-1).view(mx.uint8)).data)
+        return digest.hexdigest()
+
+    def make_cache(self) -> list[Any]:
+        """An empty mlx-lm cache list."""
+        return make_prompt_cache(self.module)
+
+    def forward(self, tokens: Any, cache: list[Any] | None, keep: int = 1) -> np.ndarray:
+        """Run `tokens` [rows, length] through the network, advancing `cache` in place.
+
+        Returns float32 logits [rows, keep, vocabulary] of the last `keep` positions. The caller
+        checks the position limit, and owns a cache that an exception has torn: see `Context`.
+        """
+        ids = np.asarray(tokens, np.int32)
+        with self.lock:
+            logits = self._run(ids, cache, keep)
+            self.tokens_processed += ids.size
+        return logits
+
+    @cached_property
+    def _run(self) -> Callable[[np.ndarray, list[Any] | None, int], np.ndarray]:
+        return partial(_run_stock, self.module)
+
+    def check_tokens(self, tokens: Iterable[int]) -> list[int]:
+        """`tokens` as a new list of ints, if each is in the vocabulary."""
+        if isinstance(tokens, np.ndarray | mx.array):
+            tokens = tokens.tolist()  # type: ignore[assignment]
+        if isinstance(tokens, str | bytes | Mapping) or not isinstance(tokens, Iterable):
+            raise WorkbenchError(
+                f"Expected a list of token ids, not {tokens!r:.60}. For text, use "
+                "model.encode(text).tokens."
+            )
+        ids = list(tokens)
+        for index, token in enumerate(ids):
+            if type(token) is not int and not isinstance(token, np.integer):
+                raise WorkbenchError(f"Token {index} is {token!r:.60}. Token ids are integers.")
+            if not 0 <= token < self.vocab_size:
+                raise WorkbenchError(
+                    f"Token id {token} (at {index}) is outside the vocabulary of {self.name}. "
+                    f"Use ids from 0 to {self.vocab_size - 1}."
+                )
+        return [int(token) for token in ids]
+
+    def encode_text(self, text: str) -> list[int]:
+        """The ids of `text` alone: no chat template and no start token."""
+        return encode_text(self._needed_tokenizer(), text, add_special_tokens=False)
+
+    def encode(
+        self,
+        prompt: PromptLike,
+        *,
+        chat: bool | None = None,
+        think: bool | None = None,
+        tools: Sequence[Any] | None = None,
+    ) -> Prompt:
+        """Tokens for a string, a list of messages or a list of ids.
+
+        A string is a user turn if the model has a chat template; `chat=False` keeps it plain.
+        """
+        if prompt is None or (isinstance(prompt, Sequence) and len(prompt) == 0):
+            raise WorkbenchError("The prompt is empty. Give some text, a message or a token id.")
+        if isinstance(prompt, str):
+            tokenizer = self._needed_tokenizer()
+            if chat is None:
+                by_default = not tokenizer.init_kwargs.get("plain_prompts")
+                chat = bool(think or tools) or (tokenizer.has_chat_template and by_default)
+            if chat:
+                messages = [{"role": "user", "content": prompt}]
+                encoded = encode_chat(tokenizer, self.markers, messages, think, tools)
+            else:
+                has_start = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
+                tokens = encode_text(tokenizer, prompt, add_special_tokens=not has_start)
+                encoded = Prompt(tokens, opens_thinking(prompt, self.markers))
+        elif isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping):
+            if chat is False:
+                raise WorkbenchError("chat=False needs a string, but the prompt holds messages.")
+            turns: Any = prompt
+            encoded = encode_chat(self._needed_tokenizer(), self.markers, turns, think, tools)
+        else:
+            tokens = self.check_tokens(prompt)  # type: ignore[arg-type]
+            tail = self.vocabulary.decode(tokens[-32:]) if self.vocabulary else ""
+            encoded = Prompt(tokens, opens_thinking(tail, self.markers))
+        self._check_prompt(encoded.tokens)
+        return encoded
+
+    def _check_prompt(self, tokens: list[int]) -> None:
+        if not tokens:
+            raise WorkbenchError("The prompt is empty: it has no tokens. Give some text.")
+        if self.max_positions is not None and len(tokens) > self.max_positions:
+            raise WorkbenchError(
+                f"The prompt has {len(tokens)} tokens, past the limit of {self.max_positions} "
+                f"positions of {self.name}. Shorten it."
+            )
+        if max(tokens) >= self.vocab_size:  # A tokenizer can have more tokens than its model.
+            self.check_tokens(tokens)
+
+    def _needed_tokenizer(self) -> TokenizerWrapper:
+        if self.tokenizer is None:
+            raise WorkbenchError(
+                "This model has no tokenizer, so it cannot read text. Give token ids, "
+                "or pass a tokenizer to wb.Model."
+            )
+        return self.tokenizer
+
+
+def _run_stock(
+    module: nn.Module, ids: np.ndarray, cache: list[Any] | None, keep: int
+) -> np.ndarray:
+    inputs = mx.array(ids)
+    if cache is not None and keep and ids.shape[1] - keep > _HEAD_SKIP:
+        module(inputs[:, :-keep], cache=cache)  # MLX is lazy: these logits are never computed.
+        inputs = inputs[:, -keep:]
+    logits = module(inputs, cache=cache)
+    rows, length, width = logits.shape
+    kept = logits[:, length - keep :].astype(mx.float32) if keep else mx.zeros((rows, 0, width))
+    mx.eval(kept, [layer.state for layer in cache or ()])
+    return np.array(kept)
+
+
+def _arguments_of(module: nn.Module) -> dict[str, Any]:
+    """The dataclass that the module was built from, as a dict."""
+    for part in module.modules():
+        for name in ("args", "config"):
+            arguments = getattr(part, name, None)
+            if dataclasses.is_dataclass(arguments) and not isinstance(arguments, type):
+                return dataclasses.asdict(arguments)
+    return {}
+
+
+def _position_limit(config: Mapping[str, Any]) -> int | None:
+    config = config.get("text_config") or config
+    limit = next((config[name] for name in _LIMIT_NAMES if config.get(name)), None)
+    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if limit and "yarn" in (scaling.get("rope_type"), scaling.get("type")):
+        # Users turn YaRN on by adding this block, and leave the stated limit as it was.
+        trained = scaling.get("original_max_position_embeddings", limit)
+        return max(limit, int(trained * scaling.get("factor", 1)))
+    return limit

@@ -1,0 +1,64 @@
+"""What a tokenizer knows, as plain data: the bytes of each token and its markers."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper, _byte_decoder
+
+from workbench.sampling.vocabulary import Vocabulary
+
+# Byte-level BPE spells each byte as one printable character.
+BYTE_OF_CHARACTER: dict[str, int] = _byte_decoder()
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+@dataclass(frozen=True)
+class Markers:
+    """The text that opens and closes a thinking block and a tool call, where a model has them."""
+
+    think_start: str | None = None
+    think_end: str | None = None
+    tool_start: str | None = None
+    tool_end: str | None = None
+    tool_parser: Callable[..., Any] | None = None
+
+
+def markers_of(tokenizer: TokenizerWrapper) -> Markers:
+    """mlx-lm's markers. It finds thinking only as whole tokens, so the template is read too."""
+    think = tokenizer.think_start, tokenizer.think_end
+    if not tokenizer.has_thinking and "<think>" in str(tokenizer.chat_template):
+        think = "<think>", "</think>"
+    return Markers(
+        *think, tokenizer.tool_call_start, tokenizer.tool_call_end, tokenizer.tool_parser
+    )
+
+
+def vocabulary_of(tokenizer: TokenizerWrapper, size: int, eos: Iterable[int]) -> Vocabulary:
+    """One piece for each of the model's `size` logits; ids that the tokenizer lacks are empty."""
+    spellings: dict[str, int] = tokenizer.get_vocab()
+    added = tokenizer.added_tokens_decoder
+    byte_level = "Ġ" in spellings and tokenizer.convert_tokens_to_string(["Ġ", "Ċ"]) == " \n"
+    to_bytes = _byte_level_bytes if byte_level else _sentencepiece_bytes
+    pieces = [b""] * size
+    for spelling, token in spellings.items():
+        if token < size:
+            # Added tokens of a byte-level vocabulary are stored as plain text.
+            literal = token in added and (byte_level or added[token].special)
+            pieces[token] = spelling.encode() if literal else to_bytes(spelling)
+    special = [token for token, entry in added.items() if entry.special and token < size]
+    return Vocabulary(pieces, eos, special)
+
+
+def _byte_level_bytes(spelling: str) -> bytes:
+    try:
+        return bytes(map(BYTE_OF_CHARACTER.__getitem__, spelling))
+    except KeyError:  # The tokenizers library leaves such a token as it is spelt.
+        return spelling.encode()
+
+
+def _sentencepiece_bytes(spelling: str) -> bytes:
+    if single_byte := _BYTE_FALLBACK.fullmatch(spelling):
+        return bytes.fromhex(single_byte[1])
+    return spelling.replace("▁", " ").encode()
