@@ -1,0 +1,215 @@
+"""One attention layer's cache under a lossy policy, with the interface that mlx-lm models call.
+
+It holds the encoded keys and values of the kept tokens, oldest first, and no spare capacity.
+Arrays are replaced and never written to, so copies can share them. Tokens keep their true positions.
+"""
+
+import copy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import mlx.core as mx
+import numpy as np
+
+from workbench.caching.lossy_codecs import Codec, Parts
+from workbench.errors import WorkbenchError
+
+if TYPE_CHECKING:
+    from workbench.caching.lossy import CachePolicy
+
+
+@dataclass(frozen=True)
+class Held:
+    """What a keep rule sees of one layer, once the newest token has been added."""
+
+    layer: int
+    positions: np.ndarray  # [heads, tokens], oldest first
+    _cache: "LossyKVCache"
+
+    @property
+    def newest(self) -> int:
+        """The position of the token being read. It always stays for this step."""
+        return int(self.positions[0, -1])
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """[heads, tokens, dim], in float32."""
+        return np.array(self._cache.keys_and_values()[0][0].astype(mx.float32))
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """[heads, tokens, dim], in float32."""
+        return np.array(self._cache.keys_and_values()[1][0].astype(mx.float32))
+
+
+class LossyKVCache:
+    """Stands in for mlx-lm's KVCache, for a single sequence."""
+
+    def __init__(self, policy: "CachePolicy", layer: int) -> None:
+        self.policy = policy
+        self.layer = layer
+        self.offset = 0
+        self._keys: Parts = ()
+        self._values: Parts = ()
+        self._positions: Parts = ()  # Stored only under a rule; otherwise the offset implies them.
+        self._dims = (0, 0)
+        self._dtype = "float32"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LossyKVCache":
+        return copy.copy(self)
+
+    @property
+    def state(self) -> list[Any]:
+        return [
+            self.offset,
+            self._dtype,
+            *self._dims,
+            *self._keys,
+            *self._values,
+            *self._positions,
+        ]
+
+    @state.setter
+    def state(self, state: list[Any]) -> None:
+        self.offset, self._dtype, key_dim, value_dim, *arrays = state
+        self._dims = (key_dim, value_dim)
+        middle = 3 if isinstance(self.policy.keys, int) else 1
+        end = len(arrays) - self.policy.by_rule
+        self._keys, self._values = tuple(arrays[:middle]), tuple(arrays[middle:end])
+        self._positions = tuple(arrays[end:])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (*self._keys, *self._values, *self._positions))
+
+    def size(self) -> int:
+        """Tokens held in each head."""
+        return self._keys[0].shape[2] if self._keys else 0
+
+    def empty(self) -> bool:
+        return not self._keys
+
+    def is_trimmable(self) -> bool:
+        """Trimming cannot bring back an evicted token."""
+        return self.size() == self.offset
+
+    def trim(self, count: int) -> int:
+        count = min(count, self.offset) if self.is_trimmable() else 0
+        if count > 0:
+            self.offset -= count
+            self._select(np.arange(self.offset))
+        return max(count, 0)
+
+    def positions(self) -> np.ndarray:
+        """The position of the token in each slot: [heads, slots] under a rule, else [slots]."""
+        if self._positions:
+            return np.array(self._positions[0])[0, :, :, 0]
+        slots = np.arange(self.size())
+        return np.where(slots < self.policy.sinks, slots, slots + self.offset - self.size())
+
+    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+        keys, values = self._codecs()
+        dtype = getattr(mx, self._dtype)
+        return keys.decode(self._keys, dtype), values.decode(self._values, dtype)
+
+    def make_mask(
+        self, count: int, return_array: bool = False, window_size: int | None = None
+    ) -> mx.array | str | None:
+        """Which of the keys that `update_and_fetch` will return each new token may see."""
+        if self.policy.by_rule and window_size:
+            raise WorkbenchError(
+                f"The cache policy {self.policy.name!r} keeps other tokens in each head, which "
+                "this model's own window cannot follow. Use a window policy."
+            )
+        if not window_size:
+            if count == 1:
+                return None
+            if not return_array and not self._overflows(count):
+                return "causal"
+        queries = self.offset + np.arange(count)[:, None]
+        keys = np.concatenate([self.positions(), queries[:, 0]])
+        keys = keys[self._in_window(keys, self.offset)]
+        visible = (keys <= queries) & self._in_window(keys, queries)
+        return mx.array(visible & (keys > queries - window_size) if window_size else visible)
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        rows, heads, count, _ = keys.shape
+        if rows > 1 or (count > 1 and self.policy.stepwise):
+            raise WorkbenchError(
+                f"A {self.policy.name!r} cache cannot take {rows} rows of {count} tokens at once. "
+                "Feed it through a wb.Context."
+            )
+        if self._overflows(1):
+            self._select(np.flatnonzero(self._in_window(self.positions(), self.offset)))
+        self._dims = (keys.shape[3], values.shape[3])
+        self._dtype = str(keys.dtype).rpartition(".")[2]
+        key_codec, value_codec = self._codecs()
+        self._keys = _appended(self._keys, key_codec.encode(keys))
+        self._values = _appended(self._values, value_codec.encode(values))
+        self.offset += count
+        if self.policy.by_rule:
+            position = mx.full((1, heads, 1, 1), self.offset - 1, mx.int32)
+            self._positions = _appended(self._positions, (position,))
+            self._apply_rule()
+        fetched = self.keys_and_values()
+        if self._overflows(0):  # The chunk's earlier tokens needed more than its last one does.
+            self._select(np.flatnonzero(self._in_window(self.positions(), self.offset - 1)))
+        return fetched
+
+    def _codecs(self) -> tuple[Codec, Codec]:
+        return Codec(self.policy.keys, self._dims[0]), Codec(self.policy.values, self._dims[1])
+
+    def _overflows(self, extra: int) -> bool:
+        policy = self.policy
+        plain_window = bool(policy.window) and not policy.by_rule
+        return plain_window and self.size() + extra > policy.window + policy.sinks
+
+    def _in_window(self, keys: np.ndarray, query: np.ndarray | int) -> np.ndarray:
+        return (keys < self.policy.sinks) | (keys > query - (self.policy.window or np.inf))
+
+    def _apply_rule(self) -> None:
+        policy = self.policy
+        if policy.key_norm and self.size() <= policy.key_norm:
+            return
+        held = Held(self.layer, self.positions(), copy.copy(self))
+        stays = held.positions < policy.sinks
+        stays |= held.positions > held.newest - max(policy.window, 1)
+        if policy.keep:
+            stays |= _checked(policy.keep(held), stays.shape)
+        else:
+            norms = np.where(stays, -1, np.einsum("htd,htd->ht", held.keys, held.keys))
+            stays = np.arange(self.size()) != norms.argmax(axis=1)[:, None]
+        counts = stays.sum(axis=1)
+        if counts.min() != counts.max():
+            raise WorkbenchError(
+                f"The keep rule left {counts.tolist()} tokens in the heads of layer {self.layer}. "
+                "Keep the same number in each head, counting the newest token."
+            )
+        if counts[0] < self.size():
+            self._select(np.nonzero(stays)[1].reshape(len(stays), -1))
+
+    def _select(self, slots: np.ndarray) -> None:
+        """Keep `slots` ([kept] or [heads, kept]). Gathering copies, which frees the rest."""
+        heads, size = self._keys[0].shape[1:3]
+        rows = mx.array((np.arange(heads)[:, None] * size + slots)[None].astype(np.int32))
+        self._keys, self._values, self._positions = (
+            tuple(part.flatten(0, 2)[rows] for part in parts) if slots.size else ()
+            for parts in (self._keys, self._values, self._positions)
+        )
+
+
+def _appended(old: Parts, new: Parts) -> Parts:
+    if not old:  # A view of a fused projection would keep the queries alive too.
+        return tuple(mx.contiguous(part) for part in new)
+    return tuple(mx.concatenate(pair, axis=2) for pair in map(list, zip(old, new, strict=True)))
+
+
+def _checked(answer: object, shape: tuple[int, ...]) -> np.ndarray:
+    stays = np.asarray(answer)
+    if stays.dtype != bool or stays.shape not in (shape, shape[1:]):
+        raise WorkbenchError(
+            f"The keep rule returned {stays.dtype} of shape {stays.shape}. "
+            f"Return booleans of shape {shape}, like held.positions, or {shape[1:]}."
+        )
+    return stays
