@@ -22,6 +22,7 @@ _PUBLIC = {
     "models.tiny": ["tiny"],
     "caching.context": ["Context", "load_context"],
     "caching.prefix": ["PrefixCache"],
+    "caching.lossy": ["CachePolicy"],
     "caching.inspection": ["inspect_cache", "diff_caches"],
     "traces.trace": ["Trace"],
     "traces.storage": ["load_trace"],

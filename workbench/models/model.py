@@ -11,7 +11,7 @@ import mlx.nn as nn
 import numpy as np
 import xxhash
 from mlx.utils import tree_flatten
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, make_prompt_cache
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from workbench.errors import WorkbenchError
@@ -59,7 +59,9 @@ class Model:
         self.name = name or self.model_type
         self.revision = revision
         self.generation_config = dict(generation_config or {})
-        self.max_positions = _position_limit(config)
+        # A purely recurrent model has no positions, whatever its config says.
+        recurrent = all(isinstance(layer, ArraysCache) for layer in self.make_cache())
+        self.max_positions = None if recurrent else _position_limit(config)
         # Only the shape is read, so nothing is computed. Configs may count a padded head or not.
         self.vocab_size: int = module(mx.array([[0]]), cache=self.make_cache()).shape[-1]
         eos = tokenizer.eos_token_ids if tokenizer is not None else ()
@@ -115,7 +117,11 @@ class Model:
 
     @cached_property
     def _run(self) -> Callable[[np.ndarray, list[Any] | None, int], np.ndarray]:
-        return partial(_run_stock, self.module)
+        if not self.kernels:
+            return partial(_run_stock, self.module)
+        from workbench.models.cpu.host import accelerate  # Loads Numba, which Metal never needs.
+
+        return accelerate(self.module)
 
     def check_tokens(self, tokens: Iterable[int]) -> list[int]:
         """`tokens` as a new list of ints, if each is in the vocabulary."""

@@ -119,7 +119,7 @@ def _boundaries(
     counts = set()
     for future in futures:
         try:
-            kept = len(os.path.commonprefix([text, render(future)]))
+            kept = len(os.path.commonprefix([text, render(future)]))  # noqa: RUF071
         except WorkbenchError:  # Templates may refuse a chat that ends on this role.
             continue
         counts.add(bisect_right(ends, kept))
