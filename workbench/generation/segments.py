@@ -18,7 +18,7 @@ from workbench.sampling.vocabulary import Vocabulary
 from workbench.traces.transcript import Event, Transcript, merged
 
 if TYPE_CHECKING:
-    from workbench.models.prompts import Markers
+    from workbench.models.tokens import Markers
 
 
 def scan(text: str, needles: Collection[str], final: bool) -> tuple[str, str | None, str]:
@@ -170,7 +170,7 @@ class Segmenter:
         in_thinking: bool = False,
         tools: Sequence[Any] | None = None,
     ) -> None:
-        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        stops = (stop,) if isinstance(stop, str) or not isinstance(stop, Iterable) else tuple(stop)
         if not all(isinstance(string, str) and string for string in stops):
             raise WorkbenchError(f"Each stop string must be non-empty text, not stop={stop!r}.")
         if stops and vocabulary is None:
