@@ -1,0 +1,51 @@
+"""Conversations in the OpenAI and ShareGPT layouts, as chat messages."""
+
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.files.text import fields_of
+
+Chat = list[dict[str, Any]]
+
+CHAT_FIELDS = ("messages", "conversations", "conversation")
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+
+
+def is_message(value: object) -> bool:
+    """Whether `value` is laid out as one turn of a conversation."""
+    if not isinstance(value, dict):
+        return False
+    names = fields_of(value).keys()
+    return {"role", "content"} <= names or {"from", "value"} <= names
+
+
+def chat_of(turns: object, place: str) -> Chat:
+    """Messages with `role` and text `content`; other fields, such as tool calls, are kept."""
+    if not isinstance(turns, list) or not turns:
+        raise WorkbenchError(f"{place}: expected a list of messages, not {turns!r:.60}.")
+    return [_message(turn, place) for turn in turns]
+
+
+def _message(turn: object, place: str) -> dict[str, Any]:
+    fields = fields_of(turn) if isinstance(turn, dict) else {}
+    role = fields.pop("role", fields.pop("from", None))
+    content = fields.pop("content", fields.pop("value", None))
+    if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
+        content = "".join(str(part["text"]) for part in content)
+    if content is None and fields.get("tool_calls"):
+        content = ""
+    if not isinstance(role, str) or not isinstance(content, str):
+        raise WorkbenchError(
+            f"{place}: {turn!r:.60} is not a text message. "
+            "Give each a role and content (or from and value)."
+        )
+    role = role.strip().lower()
+    return {"role": _ROLES.get(role, role), "content": content, **fields}
+
+
+def without_reply(chat: Chat) -> Chat:
+    """The conversation up to its closing assistant turns: what the model was asked."""
+    end = len(chat)
+    while end and chat[end - 1]["role"] == "assistant":
+        end -= 1
+    return chat[:end]

@@ -1,0 +1,77 @@
+"""Reading a user's file as text, JSON or JSON Lines, with errors that name the place."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from workbench.atomic import PathLike
+from workbench.errors import WorkbenchError
+
+MAX_BYTES = 2**30
+
+
+def read_text(path: PathLike, max_bytes: int = MAX_BYTES) -> str:
+    """A UTF-8 file's text, without a byte-order mark and with every line ending as a newline."""
+    file = Path(path).expanduser()
+    try:
+        if (size := file.stat().st_size) > max_bytes:
+            raise WorkbenchError(
+                f"{path} has {size:,} bytes, past the limit of {max_bytes:,} for this kind of "
+                "file. Check that it is the right file, or split it."
+            )
+        text = file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise WorkbenchError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise WorkbenchError(f"{path} is not UTF-8 ({error}). Save it as UTF-8 text.") from None
+    if "\0" in text:
+        raise WorkbenchError(f"{path} is not UTF-8 (it holds zero bytes). Save it as UTF-8 text.")
+    if not text.strip():
+        raise WorkbenchError(f"{path} is empty. Check that it is the right file.")
+    return text
+
+
+def parse_json(text: str, where: object) -> Any:
+    """One JSON value. `where` names its source in errors."""
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise WorkbenchError(f"{where} is not valid JSON: {error}. Correct it there.") from None
+    except RecursionError:
+        raise WorkbenchError(f"{where} is nested too deeply. Flatten it.") from None
+
+
+def read_json(path: PathLike) -> Any:
+    """The JSON value in a file."""
+    return parse_json(read_text(path), path)
+
+
+def parse_records(text: str, path: PathLike) -> list[tuple[str, Any]]:
+    """The items of a JSON list, or the lines of JSON Lines, each with its place for errors."""
+    # Not splitlines(): JSON strings may hold U+2028 and its kin unescaped.
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if len(lines) > 1 and _is_json(lines[0][1]):
+        places = [(f"{path}, line {number}", line) for number, line in lines]
+        return [(place, parse_json(line, place)) for place, line in places]
+    whole = parse_json(text, path)
+    if isinstance(whole, list):
+        return [(f"{path}, item {number}", item) for number, item in enumerate(whole, 1)]
+    return [(str(path), whole)]
+
+
+def _is_json(line: str) -> bool:
+    try:
+        parse_json(line, "")
+    except WorkbenchError:
+        return False
+    return True
+
+
+def plain_name(name: object) -> str:
+    """A field or column name, free of letter case and of the spelling of its word breaks."""
+    return "_".join(str(name).lower().replace("-", " ").split())
+
+
+def fields_of(record: dict[Any, Any]) -> dict[str, Any]:
+    """`record` under plain names."""
+    return {plain_name(name): value for name, value in record.items()}
