@@ -1,0 +1,97 @@
+"""Simulations are seeded. Limits leave about three standard errors around the stated rate."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import examples
+from workbench import WorkbenchError
+from workbench.experiments import statistics
+from workbench.experiments.statistics import UNBOUNDED, compare, estimate
+
+TRIALS = examples(300)
+POPULATIONS = {
+    "normal": (lambda rng, n: rng.normal(size=n), 0, UNBOUNDED),
+    "skewed": (lambda rng, n: rng.exponential(size=n), 1, UNBOUNDED),
+    "rare loops": (lambda rng, n: rng.binomial(8, rng.beta(0.3, 2.7, n)) / 8, 0.1, (0, 1)),
+}
+
+
+@pytest.mark.parametrize(
+    ("population", "prompts", "at_least"),
+    [
+        ("normal", 3, 0.91),
+        ("normal", 30, 0.91),
+        ("skewed", 5, 0.86),
+        ("skewed", 30, 0.91),
+        ("rare loops", 12, 0.89),
+    ],
+)
+def test_intervals_cover_without_being_needlessly_wide(population, prompts, at_least):
+    draw, truth, bounds = POPULATIONS[population]
+    rng = np.random.default_rng(0)
+    found = [estimate(draw(rng, prompts), 0.95, bounds) for _ in range(TRIALS)]
+    assert at_least <= np.mean([each.low <= truth <= each.high for each in found]) <= 0.99
+
+
+def test_intervals_of_a_pooled_ratio_cover():
+    rng = np.random.default_rng(0)
+
+    def covers():
+        lengths = rng.choice([10, 100], 20)
+        nats = lengths * rng.normal(np.where(lengths == 10, 3.0, 1.9), 0.3)
+        parts = np.column_stack([nats, lengths])
+        found = estimate(statistics.pseudo_values(parts, lambda p: np.exp(p[..., 0] / p[..., 1])))
+        assert found.value == pytest.approx(math.exp(nats.sum() / lengths.sum()))
+        return found.low <= math.exp(2) <= found.high
+
+    assert np.mean([covers() for _ in range(TRIALS)]) >= 0.91
+
+
+@pytest.mark.parametrize("population", POPULATIONS)
+def test_false_positives_in_a_family_stay_near_the_stated_rate(population):
+    draw, rng = POPULATIONS[population][0], np.random.default_rng(1)
+
+    def any_called():
+        baseline = draw(rng, 15)
+        family = [draw(rng, 15) - baseline for _ in range(4)]
+        return any(each.verdict != "inconclusive" for each in compare(family))
+
+    assert np.mean([any_called() for _ in range(TRIALS // 2)]) <= 0.09
+
+
+def test_a_real_difference_is_found_in_its_direction():
+    noise = np.random.default_rng(2).normal(size=30)
+    family = [noise + 1, noise - noise.mean(), noise - 1]
+    assert [each.verdict for each in compare(family)] == ["higher", "inconclusive", "lower"]
+
+
+@pytest.mark.parametrize("prompts", range(6))
+def test_five_prompts_prove_nothing_however_well_they_agree(prompts):
+    assert compare([100 + np.arange(prompts) / 1000])[0].verdict == "inconclusive"
+
+
+def test_equal_values_give_no_false_certainty():
+    never_looped = estimate(np.zeros(10), bounds=(0, 1))
+    assert (never_looped.low, never_looped.high) == pytest.approx((0, 0.3085), abs=1e-4)
+    assert math.isnan(estimate([0.1] * 7).low)
+    assert [each.verdict for each in compare([np.zeros(9), np.ones(9)])] == [
+        "inconclusive",
+        "higher",
+    ]
+
+
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=8), st.floats(0.001, 0.5))
+def test_holm_rejects_what_the_step_down_procedure_does(p_values, alpha):
+    waiting = sorted(p_values)
+    while waiting and waiting[0] * len(waiting) <= alpha:
+        waiting.pop(0)
+    assert list(statistics.holm(p_values) > alpha) == [p in waiting for p in p_values]
+
+
+def test_a_percentage_is_no_confidence():
+    with pytest.raises(WorkbenchError, match=r"0\.95"):
+        estimate([1, 2], 95)
