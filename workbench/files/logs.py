@@ -23,14 +23,17 @@ class LoggedRequest:
     sizes: Sequence[int]  # Tokens in each block.
     prompt_blocks: int  # The rest is the logged reply: stored, but never asked for.
 
+    @property
+    def prompt_size(self) -> int:
+        return sum(self.sizes[: self.prompt_blocks])
+
 
 @dataclass(frozen=True)
 class RequestLog:
-    """Requests in order of arrival. `block_tokens` is set if all blocks take the same room."""
+    """Requests in order of arrival, and the unit that their sizes are counted in."""
 
     requests: list[LoggedRequest]
     unit: str
-    block_tokens: int | None = None
 
 
 def load_log(path: PathLike, encode: Callable[[str], Sequence[int]] | None = None) -> RequestLog:
@@ -59,7 +62,7 @@ def load_log(path: PathLike, encode: Callable[[str], Sequence[int]] | None = Non
         for place, fields in records:
             sizes = _block_sizes(fields, place)
             requests.append(LoggedRequest(chain(fields["hash_ids"]), sizes, len(sizes)))
-        return RequestLog(requests, "tokens", MOONCAKE_BLOCK)
+        return RequestLog(requests, "tokens")
 
     split = encode or _WORD_OR_MARK.findall
     size_of: dict[int, int] = {}

@@ -1,0 +1,100 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench as wb
+from tests.support import ROOT
+
+LOG = ROOT / "data/logs/chat-service.jsonl"
+paths = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4), min_size=1, max_size=25)
+
+
+def write_log(folder, records):
+    path = folder / "log.jsonl"
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def mooncake(folder, requests):
+    return write_log(folder, [{"input_length": 512 * len(r), "hash_ids": r} for r in requests])
+
+
+def naive_hits(requests, blocks, policy):
+    """Every held prefix in a dict; each eviction looks at all of them."""
+    held, served = {}, []
+    for now, request in enumerate(requests):
+        prefixes = [tuple(request[: end + 1]) for end in range(len(request))]
+        served.append(512 * sum(prefix in held for prefix in prefixes))
+        for prefix in prefixes:
+            entry = held.setdefault(prefix, {"created": now, "hits": -1})
+            entry.update(used=now, hits=entry["hits"] + 1)
+        order = {"lru": ["used"], "lfu": ["hits", "used"], "fifo": ["created", "used"]}[policy]
+        while len(held) > blocks:
+            leaves = held.keys() - {prefix[:-1] for prefix in held}
+            del held[min(leaves, key=lambda leaf: [held[leaf][key] for key in order])]
+    return served
+
+
+@given(paths, st.integers(0, 12), st.sampled_from(["lru", "lfu", "fifo"]))
+def test_matches_a_naive_cache(tmp_path, requests, blocks, policy):
+    result = wb.simulate(mooncake(tmp_path, requests), 512 * blocks, policy)
+    assert result.served == naive_hits(requests, blocks, policy)
+    assert result.peak_tokens <= 512 * blocks
+
+
+@given(paths, st.integers(0, 8))
+def test_no_policy_beats_belady_on_equal_blocks(tmp_path, requests, blocks):
+    rates = wb.simulate(mooncake(tmp_path, requests)).curve([512 * blocks]).iloc[0]
+    assert rates["belady"] == rates.max()
+
+
+def test_a_partial_block_counts_its_own_tokens(tmp_path):
+    log = write_log(tmp_path, [{"input_length": 600, "hash_ids": [0, 1]}] * 2)
+    assert wb.simulate(log).hit_rate == 0.5
+    assert wb.simulate(log, 599).served == [0, 512]
+
+
+def test_chats_reuse_earlier_turns_and_logged_replies(tmp_path):
+    turns = ["a b", "c", "d e f"]
+    roles = ["user", "assistant", "user"]
+    chat = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=True)]
+    log = write_log(tmp_path, [{"messages": chat[:2]}, {"messages": chat}])
+    assert wb.simulate(log).to_frame().to_numpy().tolist() == [[3, 0], [9, 5]]
+    assert wb.simulate(log, encode=str.encode).served == [0, 6]
+
+
+def test_requests_replay_in_order_of_time(tmp_path):
+    records = [
+        {"timestamp": 2, "input_length": 1024, "hash_ids": [0, 1]},
+        {"timestamp": 1, "input_length": 512, "hash_ids": [0]},
+    ]
+    assert wb.simulate(write_log(tmp_path, records)).to_frame()["prompt_tokens"].tolist() == [
+        512,
+        1024,
+    ]
+
+
+def test_the_bundled_log_plots_a_line_for_each_policy():
+    result = wb.simulate(LOG)
+    lines = result.plot().axes[0].lines
+    assert len(lines) == 5
+    assert all(line.get_ydata()[-1] == pytest.approx(100 * result.hit_rate) for line in lines)
+    assert f"{result.hit_rate:.1%}" in result._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "message"),
+    [
+        ({"input_length": 2000, "hash_ids": [0]}, {}, "4 blocks"),
+        ({"hash_ids": [0]}, {}, "input_length"),
+        ({"text": "hello"}, {}, "is no request"),
+        ({"input_length": 0, "hash_ids": []}, {}, "no prompt tokens"),
+        ({"input_length": 5, "hash_ids": [0]}, {"policy": "beladi"}, "belady"),
+        ({"input_length": 5, "hash_ids": [0]}, {"capacity_tokens": -1}, "capacity_tokens"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, record, options, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.simulate(write_log(tmp_path, [record]), **options)

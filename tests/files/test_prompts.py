@@ -1,0 +1,99 @@
+import csv
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench as wb
+
+PROMPTS = ["Why, and how?", 'Say "é"; twice']
+QUOTED = ['"Why, and how?"', '"Say ""é""; twice"']
+ASKED = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(name, text, **options):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return wb.load_prompts(tmp_path / name, **options)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.txt", "{}\r\n\r\n{}".format(*PROMPTS)),
+        ("p.csv", "act,prompt\na,{}\nb,{}\n".format(*QUOTED)),
+        ("p.CSV", "\ufeffAct;PROMPT \r\na;{}\r\n;\r\n\r\nb;{}\r\n".format(*QUOTED)),
+        ("p.csv", "Prompts,,\n\nid,prompt,\n1,{},\n2,{},\n".format(*QUOTED)),
+        ("p.csv", "My set, 2027\nquestion\n{}\n{}\n".format(*QUOTED)),
+        ("p.tsv", "id\tprompt\n1\t{}\n2\t{}\n".format(*QUOTED)),
+        ("p.json", json.dumps(PROMPTS, indent=2)),
+        ("p.json", json.dumps({"name": "set", "prompts": PROMPTS})),
+        ("p.json", json.dumps([{"Instruction": p, "input": ""} for p in PROMPTS])),
+        ("p.jsonl", "\n\n".join(json.dumps({"turns": [p, "Then?"]}) for p in PROMPTS)),
+    ],
+)
+def test_every_layout_gives_the_same_prompts(load, name, text):
+    assert load(name, text) == PROMPTS
+
+
+@given(
+    st.lists(
+        st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1)
+        .map(str.strip)
+        .filter(bool),
+        min_size=1,
+    ),
+    st.sampled_from(",;\t|"),
+)
+def test_what_a_csv_writer_wrote_comes_back(tmp_path, prompts, separator):
+    with (tmp_path / "p.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=separator).writerows([("id", "prompt"), *enumerate(prompts)])
+    assert wb.load_prompts(tmp_path / "p.csv") == prompts
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ASKED,
+        [ASKED],
+        {"messages": [*ASKED, {"role": "assistant", "content": "Hello"}]},
+        [{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]}],
+        [{"messages": [{"Role": "User", "content": [{"type": "text", "text": "Hi"}]}]}],
+    ],
+)
+def test_a_conversation_ends_on_its_question(load, value):
+    assert load("p.json", json.dumps(value)) == [ASKED]
+
+
+def test_an_ambiguous_column_is_asked_for(load):
+    table = "question,text\na,b\n"
+    with pytest.raises(wb.WorkbenchError, match=r"question, text.*column="):
+        load("p.csv", table)
+    assert load("p.csv", table, column="Text") == ["b"]
+    with pytest.raises(wb.WorkbenchError, match="Did you mean 'question'"):
+        load("p.csv", table, column="questoin")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("p.txt", " \n", "is empty"),
+        ("p.txt", "é".encode("utf-16"), "not UTF-8"),
+        ("p.csv", "prompt\n", "no prompts"),
+        ("p.csv", "Tell me a story\nAnd another\n", "header row"),
+        ("p.csv", "id,prompt\n1,Why, and how?\n", "line 2 has more cells"),
+        ("p.csv", 'id,prompt\n1,"never closed\n2,b\n', "double quotes"),
+        ("p.csv", "id,prompt\n1,a\n2,\n", "line 3 has no prompt"),
+        ("p.jsonl", '{"prompt": "a"}\n{"prompt": \n', "line 2 is not valid JSON"),
+        ("p.json", '[{"instruction": "Add", "input": "1 2"}]', "column="),
+        ("p.json", "[" * 100_000, "nested too deeply"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_files_are_named(load, name, text, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        load(name, text)

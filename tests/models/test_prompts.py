@@ -1,0 +1,69 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench as wb
+
+CHAT = [
+    {"role": "system", "content": "Be brief. é🙂"},
+    {"role": "user", "content": "One?"},
+    {"role": "assistant", "content": "Yes."},
+    {"role": "user", "content": "Two?"},
+]
+
+
+def test_a_string_is_a_user_turn_unless_chat_is_off(smol):
+    turn = [{"role": "user", "content": "Hi"}]
+    expected = smol.tokenizer.apply_chat_template(turn, add_generation_prompt=True)
+    assert smol.encode("Hi").tokens == smol.encode(turn).tokens == expected
+    assert smol.encode("Hi", chat=False).tokens == smol.tokenizer.encode("Hi")
+
+
+def test_a_tiny_model_reads_a_string_as_its_bytes():
+    assert wb.tiny().encode("hé\n").tokens == list("hé\n".encode())
+
+
+def test_boundaries_are_where_an_edited_chat_parts(smol):
+    prompt = smol.encode(CHAT)
+    partings = []
+    for index, message in enumerate(CHAT):
+        edited = smol.encode([*CHAT[:index], message | {"content": "Other"}]).tokens
+        same = [a == b for a, b in zip(prompt.tokens, edited, strict=False)]
+        partings.append(same.index(False))
+    assert prompt.boundaries == (*partings, len(prompt.tokens))
+
+
+def test_think_reaches_the_template():
+    model = wb.tiny()
+    thinking, plain = model.encode(CHAT, think=True), model.encode(CHAT, think=False)
+    assert thinking.tokens == plain.tokens + list(b"<think>")
+    assert (thinking.in_thinking, plain.in_thinking) == (True, False)
+    assert thinking.boundaries[-1] == len(plain.tokens)
+
+
+@pytest.mark.parametrize("option", [{"think": True}, {"tools": [{"name": "add"}]}])
+def test_an_option_that_the_template_ignores_is_refused(smol, option):
+    with pytest.raises(wb.WorkbenchError, match=next(iter(option))):
+        smol.encode("Hi", **option)
+
+
+@given(st.lists(st.integers(0, 49151), max_size=12))
+def test_the_vocabulary_decodes_as_the_tokenizer_does(smol, tokens):
+    assert smol.vocabulary.decode(tokens) == smol.tokenizer.decode(tokens)
+
+
+def test_sentencepiece_spaces_and_byte_fallback():
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE({"▁a": 0, "<0xC3>": 1, "<0xA9>": 2, "Ġ": 3, "Ċ": 4}, []))
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end▁of▁text>")
+    vocabulary = wb.Model(wb.tiny().module, tokenizer).vocabulary
+    assert vocabulary.decode([0, 1, 2, 3, 5]) == " aéĠ<end▁of▁text>"
+    assert (vocabulary.eos, vocabulary.label(1), vocabulary.label(9)) == (
+        (5,),
+        r"\xc3",
+        "<unused 9>",
+    )
+    assert wb.Vocabulary.from_arrays(vocabulary.to_arrays()) == vocabulary
