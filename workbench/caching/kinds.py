@@ -18,7 +18,7 @@ from workbench.caching.arrays import arrays_in, bytes_in, compact, with_arrays
 
 Layer = Any
 Cache = list[Layer]
-Rows = Any  # (keys, values) of some positions, or None for a layer that is never written.
+Rows = Any  # (keys, values) of some positions; None for a layer that has no such thing.
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +175,6 @@ class Plain(Attention):
 
     name = "plain"
     by_position = True
-    spare_slots = 256
 
     def positions(self, layer: Layer, slots: int) -> np.ndarray:
         index = np.arange(slots)
@@ -188,26 +187,8 @@ class Plain(Attention):
         return _shallow(layer, offset=min(length, layer.offset))
 
     def snapshot(self, layer: Layer) -> Layer:
-        keys, values = self.rows(layer, 0, layer.offset) or (None, None)
+        keys, values = rows_of(layer, 0, layer.offset) or (None, None)
         return _shallow(layer, keys=keys, values=values)
-
-    def rows(self, layer: Layer, start: int, stop: int) -> Rows:
-        """A copy of what the layer holds for positions `start` to `stop`."""
-        return None if layer.keys is None else cut_rows((layer.keys, layer.values), start, stop)
-
-    def from_rows(self, empty: Layer, runs: Sequence[Rows], length: int) -> Layer:
-        """A layer like `empty` that holds the first `length` positions of consecutive runs."""
-        if runs[0] is None:
-            return empty
-
-        def join(*parts: mx.array) -> mx.array:
-            # Room to grow is made in the same copy, or the next token would cause another.
-            *leading, _, width = parts[0].shape
-            spare = mx.zeros((*leading, self.spare_slots, width), parts[0].dtype)
-            return mx.concatenate([*parts, spare], axis=-2)
-
-        keys, values = tree_map(join, *runs)
-        return self.trimmed(_shallow(empty, keys=keys, values=values, offset=length), length)
 
 
 class Quantized(Plain):
@@ -342,8 +323,30 @@ def kind_of(layer: Layer) -> Kind:
 
 
 def contents(layer: Layer) -> Contents:
-    """What a layer holds. One with a `contents` method of its own answers for itself."""
-    return layer.contents() if hasattr(layer, "contents") else kind_of(layer).contents(layer)
+    """What a layer holds."""
+    return kind_of(layer).contents(layer)
+
+
+def rows_of(layer: Layer, start: int, stop: int) -> Rows:
+    """A copy of what a layer holds for positions `start` to `stop`, if it is held by position."""
+    if not kind_of(layer).by_position or layer.keys is None:
+        return None
+    return cut_rows((layer.keys, layer.values), start, stop)
+
+
+def with_rows(empty: Layer, runs: Sequence[Rows], length: int) -> Layer:
+    """A layer like `empty` that holds the first `length` positions of consecutive runs."""
+    if runs[0] is None:
+        return empty
+
+    def join(*parts: mx.array) -> mx.array:
+        # Room to grow is made in the same copy, or the next token would cause another.
+        *leading, _, width = parts[0].shape
+        spare = mx.zeros((*leading, stock.KVCache.step, width), parts[0].dtype)
+        return mx.concatenate([*parts, spare], axis=-2)
+
+    keys, values = tree_map(join, *runs)
+    return kind_of(empty).trimmed(_shallow(empty, keys=keys, values=values, offset=length), length)
 
 
 def cut_rows(rows: Rows, start: int, stop: int) -> Rows:
