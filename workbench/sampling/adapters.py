@@ -1,0 +1,68 @@
+"""Samplers inside mlx-lm's own loop, and mlx-lm's logits processors inside a chain."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from workbench.errors import WorkbenchError
+from workbench.sampling.draw import Draw, signed_seed
+from workbench.sampling.sampler import Sampler
+from workbench.sampling.stage import Candidates, History, Stage
+from workbench.sampling.vocabulary import Vocabulary
+
+Processor = Callable[[mx.array, mx.array], mx.array]
+
+
+def from_mlx_lm(processor: Processor, name: str | None = None) -> Stage:
+    """A stage that calls `processor(tokens, logits)` as mlx-lm would, with one float32 row."""
+    if not callable(processor):
+        raise WorkbenchError(f"{processor!r} is not a logits processor. Pass one function.")
+    name = name or getattr(processor, "__name__", type(processor).__name__)
+    return Stage(str(name), partial(_process, processor), {}, help="An mlx-lm logits processor.")
+
+
+def _process(processor: Processor, c: Candidates, history: History) -> np.ndarray:
+    row = mx.array(c.spread(c.logits, -np.inf)[None], mx.float32)
+    result = processor(mx.array(history.window(-1, c.vocab_size).astype(np.int32)), row)
+    if (shape := getattr(result, "shape", None)) != (1, c.vocab_size):
+        raise WorkbenchError(f"It returned shape {shape}. Return logits of (1, {c.vocab_size}).")
+    return np.array(mx.array(result).astype(mx.float32))[0, c.ids]
+
+
+def to_mlx_lm(sampler: Sampler, seed: int, vocabulary: Vocabulary | None) -> dict[str, Any]:
+    """Keyword arguments for `mlx_lm.generate`, `stream_generate` and `generate_step`."""
+    bridge = _Bridge(sampler, seed, vocabulary)
+    return {"sampler": bridge.sample, "logits_processors": [bridge.process]}
+
+
+class _Bridge:
+    """mlx-lm shows the history to processors only, so the chain runs there and the draw follows."""
+
+    def __init__(self, sampler: Sampler, seed: int, vocabulary: Vocabulary | None) -> None:
+        self.sampler, self.seed, self.vocabulary = sampler, seed, vocabulary
+        self.draw: Draw | None = None
+
+    def process(self, tokens: mx.array, logits: mx.array) -> mx.array:
+        if logits.ndim != 2 or logits.shape[0] != 1:
+            raise WorkbenchError(f"Logits of shape {logits.shape} are not one row. Pass (1, V).")
+        seen = np.array(tokens)
+        if self.draw and len(seen) and np.array_equal(seen[:-1], self.draw.state.history.tokens):
+            state = self.draw.accept(seen[-1])
+        else:  # A new run, whose tokens so far are its prompt.
+            state = self.sampler.start(seen, vocabulary=self.vocabulary)
+        self.draw = self.sampler.step(logits[0], state, self.seed)
+        final = self.draw.path[-1]
+        return mx.array(final.spread(np.maximum(final.logprobs, -1e30), -np.inf)[None], mx.float32)
+
+    def sample(self, logprobs: mx.array) -> mx.array:
+        if self.draw is None:
+            raise WorkbenchError(
+                "This sampler needs its logits processor. Pass both: "
+                "mlx_lm.generate(model, tokenizer, prompt, **sampler.to_mlx_lm())."
+            )
+        # Drawn from what mlx-lm passes, so that the user's later processors still count.
+        candidates = Candidates.of(logprobs.reshape(-1))
+        return mx.array([candidates.draw(signed_seed(self.seed), self.draw.state.history.digest)])

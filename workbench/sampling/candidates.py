@@ -1,0 +1,292 @@
+"""The tokens still in the running, and every way in which a stage can narrow or move them."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import WorkbenchError
+from workbench.sampling.compiled import kernels
+
+# Cuts are lenient by this relative amount, so that equality on paper survives float64 rounding.
+ROUNDING = 1e-12
+
+_DENSE = np.empty(0, np.int64)
+_LARGEST = float(np.finfo(np.float64).max)
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def as_numbers(what: str, values: Any) -> np.ndarray:
+    """A list, NumPy array or MLX array as a NumPy array, copied only where it has to be."""
+    if type(values).__module__ == "mlx.core" and "bfloat16" in str(values.dtype):
+        import mlx.core as mx
+
+        values = values.astype(mx.float32)  # NumPy has no bfloat16.
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise WorkbenchError(f"{what} must be a flat sequence of numbers: {error}") from None
+    if array.dtype.kind not in "fiub" or array.ndim != 1:
+        raise WorkbenchError(
+            f"{what} must be a flat sequence of numbers, not {type(values).__name__} of shape "
+            f"{array.shape} and type {array.dtype}. Pass one row."
+        )
+    return array
+
+
+class Candidates:
+    """Token ids in ascending order with their logits, all finite. Never empty, never changed.
+
+    Read `ids`, `logits`, `probs`, `logprobs` and `entropy`; derive others with `keep`, `best`,
+    `with_logits` and the like. The model's own row is held as it came, with implicit ids, and a
+    temperature is only noted, so nothing passes over the whole vocabulary unless it must.
+    """
+
+    __slots__ = (
+        "_ids",
+        "_peaks",
+        "_probs",
+        "_temperature",
+        "_top",
+        "masked",
+        "scores",
+        "vocab_size",
+    )
+
+    def __init__(
+        self,
+        scores: np.ndarray,
+        ids: np.ndarray,
+        peaks: np.ndarray,
+        top: float,
+        temperature: float,
+        vocab_size: int,
+        masked: int,
+    ) -> None:
+        self.scores = scores  # Logits before temperature: the same ranking, and no overflow.
+        self.vocab_size = vocab_size
+        self.masked = masked  # Entries at −inf that llama.cpp would still count.
+        self._ids, self._peaks, self._top, self._temperature = ids, peaks, top, temperature
+        self._probs: np.ndarray | None = None
+
+    @staticmethod
+    def of(logits: Any) -> "Candidates":
+        """Every token of a row of logits, except those at −inf."""
+        row = as_numbers("logits", logits)
+        if not len(row):
+            raise WorkbenchError("logits is empty. Pass one value for each token.")
+        row = np.ascontiguousarray(row, np.float32 if row.dtype == np.float32 else np.float64)
+        return _checked(row, _DENSE, 1.0, len(row), 0)
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} of {self.vocab_size:,} candidates>"
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The token ids, ascending. Every other array is in this order."""
+        return _frozen(self._ids if len(self._ids) else np.arange(len(self)))
+
+    @property
+    def logits(self) -> np.ndarray:
+        """The current logits, in float64."""
+        return _frozen(self._scaled(self.scores))
+
+    @property
+    def probs(self) -> np.ndarray:
+        """The softmax over these candidates."""
+        if self._probs is None:
+            weights = kernels().weights(self.scores, self._top, self._temperature)
+            weights /= weights.sum()
+            self._probs = _frozen(weights)
+        return self._probs
+
+    @property
+    def logprobs(self) -> np.ndarray:
+        """The logarithm of `probs`, finite even where a probability underflows."""
+        with np.errstate(over="ignore"):
+            gaps = np.subtract(self.scores, self._top, dtype=np.float64)
+            gaps /= self._temperature
+        gaps -= math.log(self._total_weight())
+        return np.maximum(gaps, -_LARGEST, out=gaps)
+
+    @property
+    def entropy(self) -> float:
+        """The entropy of `probs`, in nats."""
+        return abs(float(np.einsum("i,i", self.probs, self.logprobs)))
+
+    def positions(self, ids: Any) -> np.ndarray:
+        """Where each of `ids` is among the candidates, or −1."""
+        ids = np.asarray(ids, np.int64)
+        if not len(self._ids):
+            return np.where((ids >= 0) & (ids < len(self)), ids, -1)
+        found = self._ids.searchsorted(ids)
+        return np.where(self._ids.take(found, mode="clip") == ids, found, -1)
+
+    def logits_of(self, ids: Any) -> np.ndarray:
+        """The logits of the given tokens; −inf for one that is gone."""
+        at = self.positions(ids)
+        return np.where(at >= 0, self._scaled(self.scores[at]), -np.inf)
+
+    def probs_of(self, ids: Any) -> np.ndarray:
+        """The probabilities of the given tokens; 0 for one that is gone."""
+        at = self.positions(ids)
+        return np.where(at >= 0, self.probs[at], 0.0)
+
+    def ranked(self, count: int) -> np.ndarray:
+        """The ids of the `count` likeliest tokens, in that order."""
+        leaders = self.best(count)
+        return leaders.ids[np.argsort(-leaders.scores, kind="stable")]
+
+    def spread(self, values: np.ndarray, fill: float) -> np.ndarray:
+        """One value per candidate, laid out over the whole vocabulary."""
+        row = np.full(self.vocab_size, fill)
+        row[self._ids if len(self._ids) else slice(None)] = values
+        return row
+
+    def with_logits(self, logits: Any, ids: Any = None) -> "Candidates":
+        """New logits for every candidate, or for `ids` only. −inf removes a token for good."""
+        if ids is None:
+            scores = self._one_each(logits).astype(np.float64)
+        else:
+            at, scores = self.positions(ids), self._scaled(self.scores)
+            scores[at[at >= 0]] = np.broadcast_to(logits, at.shape)[at >= 0]
+        return _checked(scores, self._ids, 1.0, self.vocab_size, self.masked)
+
+    def with_temperature(self, temperature: float) -> "Candidates":
+        """Logits divided by `temperature`; at 0, the likeliest token alone."""
+        if temperature == 0:
+            return self.best(1)
+        combined = min(max(self._temperature * temperature, 1e-300), 1e300)
+        return Candidates(
+            self.scores, self._ids, self._peaks, self._top, combined, self.vocab_size, self.masked
+        )
+
+    def keep(self, mask: Any) -> "Candidates":
+        """The candidates for which `mask` is true."""
+        at = np.flatnonzero(self._one_each(mask))
+        ids = self._ids[at] if len(self._ids) else at
+        scores = self.scores[at].astype(np.float64, copy=False)
+        return _checked(scores, ids, self._temperature, self.vocab_size, self.masked)
+
+    def scoring(self, floor: float, ties: int | None = None) -> "Candidates":
+        """Candidates whose score is at least `floor`; of those equal to it, the first `ties`."""
+        scores, ids, peaks = kernels().select(
+            self.scores,
+            self._ids,
+            self._peaks,
+            min(floor, self._top),
+            len(self.scores) if ties is None else ties,
+        )
+        return Candidates(scores, ids, peaks, self._top, self._temperature, self.vocab_size, 0)
+
+    def best(self, count: int, ties: bool = False) -> "Candidates":
+        """The `count` likeliest (at least one). A tie goes to the lower id, or `ties` keeps all."""
+        if count >= len(self.scores):
+            return self.counting(min(self.masked, count - len(self.scores)))
+        if count <= 1:
+            return self.scoring(self._top, None if ties else 1)
+        # Each block has a token at its peak, so the count-th peak cannot be above the cut.
+        pool = self.scoring(np.sort(self._peaks)[-count]) if count < len(self._peaks) else self
+        return pool._cut(np.sort(pool.scores), count, ties)
+
+    def within(self, ratio: float, min_keep: int = 0) -> "Candidates":
+        """Tokens at least `ratio` times as likely as the likeliest, and `min_keep` at least."""
+        if ratio <= 0:
+            return self
+        kept = self.scoring(self._top + (math.log(ratio) - ROUNDING) * self._temperature)
+        return kept if len(kept.scores) >= min_keep else self.best(min_keep)
+
+    def above(self, prob: float, min_keep: int = 0) -> "Candidates":
+        """Tokens with at least this probability, and always the likeliest."""
+        return self.within(prob * self._total_weight(), min_keep)
+
+    def nucleus(self, mass: float, min_keep: int = 0, ties: bool = False) -> "Candidates":
+        """The fewest likeliest tokens whose probabilities reach `mass`."""
+        total, pool = self._total_weight(), self
+        # All the tokens under (1 − mass)/n together weigh less than what must go. Dropping them
+        # leaves fewer tokens to share what is left of that allowance, so the floor then rises.
+        spare = (1 - mass) * total
+        while len(pool.scores) > 512:
+            wider, pool = pool, pool.within(spare / len(pool.scores))
+            if len(pool.scores) > len(wider.scores) // 2:
+                break
+            spare = pool._total_weight() - mass * total
+        ascending = np.sort(pool.scores).astype(np.float64, copy=False)
+        goal = mass * total * (1 - ROUNDING)
+        count = kernels().count_to_reach(ascending, self._top, self._temperature, goal)
+        return pool._cut(ascending, count, ties) if count >= min_keep else self.best(min_keep, ties)
+
+    def counting(self, masked: int) -> "Candidates":
+        """The same candidates beside another number of masked entries."""
+        if masked == self.masked:
+            return self
+        same = self.with_temperature(1.0)
+        same.masked = masked
+        return same
+
+    def draw(self, seed: int, digest: int) -> int:
+        """The token with the largest log-probability plus noise, for a seed and a history."""
+        return kernels().gumbel_argmax(
+            self.scores, self._ids, self._peaks, self._top, self._temperature, seed, digest
+        )
+
+    def _cut(self, ascending: np.ndarray, count: int, ties: bool) -> "Candidates":
+        floor = ascending[-count]
+        if ties or count == len(ascending) or ascending[-count - 1] < floor:
+            return self.scoring(floor)
+        return self.scoring(floor, count - int(np.count_nonzero(ascending > floor)))
+
+    def _total_weight(self) -> float:
+        return kernels().total_weight(self.scores, self._top, self._temperature)
+
+    def _scaled(self, scores: np.ndarray) -> np.ndarray:
+        logits = scores.astype(np.float64)
+        if self._temperature == 1:
+            return logits
+        with np.errstate(over="ignore"):
+            if math.isinf(self._top / self._temperature):
+                logits -= self._top  # Past float64's range, only the differences can be kept.
+            logits /= self._temperature
+        return np.maximum(logits, -_LARGEST)
+
+    def _one_each(self, values: Any) -> np.ndarray:
+        array = as_numbers("The result", values)
+        if len(array) != len(self):
+            raise WorkbenchError(
+                f"The result has shape {array.shape}, for {len(self):,} candidates. "
+                "Give one value for each of candidates.ids."
+            )
+        return array
+
+
+def _checked(
+    scores: np.ndarray, ids: np.ndarray, temperature: float, vocab_size: int, masked: int
+) -> Candidates:
+    """Candidates from scores of any origin: −inf is dropped, NaN and +inf are refused."""
+    peaks, top = kernels().scan(scores)
+    if math.isfinite(top):
+        return Candidates(scores, ids, peaks, top, temperature, vocab_size, masked)
+    if len(broken := np.flatnonzero(~(scores < np.inf))):
+        token = ids[broken[0]] if len(ids) else broken[0]
+        value = "NaN" if np.isnan(scores[broken[0]]) else "+inf"
+        raise WorkbenchError(
+            f"The logit of token {token} is {value}, so there is no distribution. "
+            "Logits must be finite, or -inf to rule a token out."
+        )
+    alive = np.flatnonzero(scores > -np.inf)
+    if not len(alive):
+        raise WorkbenchError(
+            "No token is left: every one is removed or at -inf. Leave at least one possible."
+        )
+    masked += len(scores) - len(alive)
+    return _checked(
+        scores[alive], ids[alive] if len(ids) else alive, temperature, vocab_size, masked
+    )

@@ -1,0 +1,234 @@
+"""The loops that NumPy would need several passes over the vocabulary for.
+
+Reach them through `compiled.kernels()`, so that Numba loads only when something is sampled.
+Signatures are explicit: everything compiles once, at first use, and is then cached on disk.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import njit, types
+
+# Logits are summarised by the maximum ("peak") of each block, so later passes can skip blocks.
+BLOCK = 128
+
+_F64, _I64 = types.float64, types.int64
+_DOUBLES, _IDS = (types.Array(kind, 1, "C", readonly=True) for kind in (_F64, _I64))
+_LOGITS = (types.Array(types.float32, 1, "C", readonly=True), _DOUBLES)
+
+
+def _kernel(*signatures: tuple[Any, ...]) -> Callable[[Callable[..., Any]], Any]:
+    return njit(list(signatures), cache=True, nogil=True, error_model="numpy")
+
+
+@njit(fastmath=True)  # A maximum vectorises only if NaN is ruled out; `scan` checks that apart.
+def _larger(a: float, b: float) -> float:
+    return a if a > b else b
+
+
+@_kernel(*[(logits,) for logits in _LOGITS])
+def scan(values: np.ndarray) -> tuple[np.ndarray, float]:
+    """The peak of each block, and the largest value: NaN unless every value is finite."""
+    peaks = np.empty((len(values) + BLOCK - 1) // BLOCK)
+    top, broken = -np.inf, False
+    for b in range(len(peaks)):
+        block = values[b * BLOCK : (b + 1) * BLOCK]
+        peak = block[0]
+        for i in range(len(block)):
+            peak = _larger(peak, block[i])
+            broken |= block[i] - block[i] != 0
+        peaks[b] = peak
+        top = max(top, peak)
+    return peaks, np.nan if broken else top
+
+
+@_kernel(*[(logits, _IDS, _DOUBLES, _F64, _I64) for logits in _LOGITS])
+def select(
+    values: np.ndarray, ids: np.ndarray, peaks: np.ndarray, floor: float, ties: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Values above `floor` and the first `ties` equal to it, with their ids and new peaks.
+
+    Here and below, empty `ids` stand for 0, 1, 2...
+    """
+    room = 1  # The loop below writes before it decides, so that it has no branch to mispredict.
+    for b in range(len(peaks)):
+        if peaks[b] >= floor:
+            block = values[b * BLOCK : (b + 1) * BLOCK]
+            for i in range(len(block)):
+                room += block[i] >= floor
+    kept, where, n = np.empty(room), np.empty(room, np.int64), 0
+    for b in range(len(peaks)):
+        if peaks[b] >= floor:
+            block = values[b * BLOCK : (b + 1) * BLOCK]
+            for i in range(len(block)):
+                kept[np.uint64(n)], where[np.uint64(n)] = block[i], b * BLOCK + i
+                n += block[i] >= floor
+    if ties < n:
+        found, n = n, 0
+        for i in range(found):
+            kept[n], where[n] = kept[i], where[i]
+            tied = kept[i] == floor
+            ties -= tied
+            n += not tied or ties >= 0
+    if len(ids):
+        for i in range(n):
+            where[i] = ids[where[i]]
+    return kept[:n], where[:n], scan(kept[:n])[0]
+
+
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+_ROUND = 1.5 * 2.0**52  # Adding it rounds to an integer, and leaves that in the low bits.
+
+
+@njit(fastmath={"contract"})
+def _exp(x: float) -> float:
+    """e**x for x ≤ 0, to about 1e-16·(1 + |x|). Unlike the C library's, it vectorises."""
+    alive = x > -746.0
+    x = x if alive else 0.0
+    shifted = x * (1 / math.log(2)) + _ROUND
+    rest = x - (shifted - _ROUND) * math.log(2)
+    series = 0.0
+    for coefficient in _TAYLOR:
+        series = series * rest + coefficient
+    # The power of two is built 2**100 too large, so that subnormal results come out right.
+    power = np.int64((np.float64(shifted).view(np.int64) + 1123) << 52).view(np.float64)
+    return series * power * (2.0**-100 if alive else 0.0)
+
+
+@njit(fastmath={"reassoc"})
+def _add(total: float, term: float) -> float:
+    return total + term
+
+
+@_kernel(*[(logits, _F64, _F64) for logits in _LOGITS])
+def weights(values: np.ndarray, top: float, temperature: float) -> np.ndarray:
+    """Each token's probability relative to the likeliest."""
+    out, scale = np.empty(len(values)), 1 / temperature
+    for i in range(len(values)):
+        out[i] = _exp((values[i] - top) * scale)
+    return out
+
+
+@_kernel(*[(logits, _F64, _F64) for logits in _LOGITS])
+def total_weight(values: np.ndarray, top: float, temperature: float) -> float:
+    """The sum of `weights`."""
+    total, scale = 0.0, 1 / temperature
+    for i in range(len(values)):
+        total = _add(total, _exp((values[i] - top) * scale))
+    return total
+
+
+@_kernel((_DOUBLES, _F64, _F64, _F64))
+def count_to_reach(ascending: np.ndarray, top: float, temperature: float, weight: float) -> int:
+    """How many of the last values it takes for their weights to reach `weight`; at least one."""
+    count = 0
+    for end in range(len(ascending), 0, -BLOCK):
+        for term in weights(ascending[max(end - BLOCK, 0) : end], top, temperature)[::-1]:
+            count += 1
+            weight -= term
+            if weight <= 0:
+                return count
+    return count
+
+
+# Saved traces rely on the next three functions: their outputs must never change.
+
+
+@njit
+def _mix(key: np.uint64, word: int) -> np.uint64:
+    """Output number `word` of the SplitMix64 generator seeded with `key`."""
+    z = key + (np.uint64(word) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+@_kernel((_I64, _IDS))
+def digest(previous: int, tokens: np.ndarray) -> int:
+    """A rolling hash of tokens, continued from `previous`."""
+    key = np.uint64(previous)
+    for token in tokens:
+        key = _mix(key, token)
+    return np.int64(key)  # type: ignore[return-value]
+
+
+@_kernel((_I64, _I64, _I64, _I64))
+def uniform(seed: int, history: int, stream: int, index: int) -> float:
+    """A number in (0, 1) that depends on these four and nothing else."""
+    key = _mix(_mix(_mix(np.uint64(0), seed), history), stream)
+    return (np.int64(_mix(key, index) >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
+@_kernel(*[(logits, _IDS, _DOUBLES, _F64, _F64, _I64, _I64) for logits in _LOGITS])
+def gumbel_argmax(
+    values: np.ndarray,
+    ids: np.ndarray,
+    peaks: np.ndarray,
+    top: float,
+    temperature: float,
+    seed: int,
+    history: int,
+) -> int:
+    """The id with the largest x − ln(−ln(1 − u)), for log-weight x and u from stream 0.
+
+    Since −ln(1 − u) ≥ u, a token can beat the best so far only if u < exp(x − best). That test,
+    with the block's peak for x, spares nearly every logarithm and changes no result.
+    """
+    best, winner, scale = -np.inf, 0, 1 / temperature
+    for b in range(len(peaks)):
+        peak = (peaks[b] - top) * scale
+        if peak < -42:  # Noise spans less than 41, so the likeliest token beats the whole block.
+            continue
+        bound = 1.001 * math.exp(peak - best)
+        for i in range(b * BLOCK, min((b + 1) * BLOCK, len(values))):
+            token = ids[np.uint64(i)] if len(ids) else i
+            u = uniform(seed, history, 0, token)
+            if u < bound:
+                score = (values[i] - top) * scale - math.log(-math.log1p(-u))
+                if score > best:
+                    best, winner = score, token
+                    bound = 1.001 * math.exp(peak - best)
+    return winner
+
+
+@_kernel((_IDS, _I64))
+def tally(tokens: np.ndarray, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct tokens, and how often each occurs."""
+    table, distinct, n = np.zeros(vocab_size, np.int32), np.empty(len(tokens), np.int64), 0
+    for token in tokens:
+        distinct[n] = token
+        n += table[token] == 0
+        table[token] += 1
+    counts = np.empty(n, np.int64)
+    for i in range(n):
+        counts[i] = table[distinct[i]]
+    return distinct[:n], counts
+
+
+@_kernel((_IDS, _I64, _I64))
+def echoes(tokens: np.ndarray, vocab_size: int, shortest: int) -> tuple[np.ndarray, np.ndarray]:
+    """Tokens that have followed the text's last L ≥ `shortest` tokens before, with the longest L.
+
+    This is the Z-algorithm run backwards, so a text that loops still takes linear time.
+    """
+    n = len(tokens)
+    match = np.zeros(n + 1, np.int64)  # match[k]: common suffix of the text and text[:-k]
+    table, distinct, found = np.zeros(vocab_size, np.int32), np.empty(n, np.int64), 0
+    left = right = 0
+    for k in range(1, n + 1):
+        length = min(right - k, match[k - left]) if k < right else 0
+        while k + length < n and tokens[n - 1 - length] == tokens[n - 1 - k - length]:
+            length += 1
+        match[k] = length
+        if k + length > right:
+            left, right = k, k + length
+        if length >= shortest:
+            distinct[found] = follower = tokens[n - k]
+            found += table[follower] == 0
+            table[follower] = max(table[follower], length + 1)
+    lengths = np.empty(found, np.int64)
+    for i in range(found):
+        lengths[i] = table[distinct[i]] - 1
+    return distinct[:found], lengths

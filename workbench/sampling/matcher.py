@@ -1,0 +1,155 @@
+"""llguidance's mutable matcher, behind positions that never change.
+
+Copying a matcher costs time in proportion to the text. So a position is only a link to the one
+before it, and all positions of a run share one matcher, which rolls to whichever is asked about.
+"""
+
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench.errors import WorkbenchError
+from workbench.sampling.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+COMPILED_GRAMMARS = 32
+NO_TOKENS = Vocabulary([])  # Enough to match text.
+
+
+class _Tokens:
+    """A vocabulary as llguidance takes it, followed by every single byte and an EOS of our own.
+
+    The extra bytes let any text be matched, and the extra EOS serves models that have none.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._first_byte = len(vocabulary)
+        self.tokens = [*vocabulary.pieces, *(bytes([byte]) for byte in range(256)), b"<end>"]
+        self.eos_token_id = len(self.tokens) - 1
+        self.special_token_ids = [*vocabulary.special, *vocabulary.eos, self.eos_token_id]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self._first_byte + byte for byte in text]
+
+
+@lru_cache(maxsize=4)
+def _tokenizer(vocabulary: Vocabulary) -> "LLTokenizer":
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)))
+
+
+@lru_cache(maxsize=COMPILED_GRAMMARS)
+def compiled(source: str, vocabulary: Vocabulary) -> "LLMatcher":
+    """A matcher at the start of the grammar, to be copied and never advanced."""
+    from llguidance import LLMatcher
+
+    matcher = LLMatcher(_tokenizer(vocabulary), source, log_level=0)
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        raise WorkbenchError(_reason(matcher))
+    return matcher
+
+
+def _reason(matcher: "LLMatcher") -> str:
+    """llguidance's message, without the dump of its state and of our source."""
+    message = matcher.get_error().split("\n<state>")[0]
+    if message.startswith("NoExtension"):
+        return "no text can match it"
+    lines = [line.strip() for line in message.splitlines() if " | " not in line]
+    return " ".join(line for line in lines if line)[:500]
+
+
+class _Cursor:
+    """The shared matcher, and the position it stands at."""
+
+    def __init__(self, matcher: "LLMatcher", width: int) -> None:
+        self.matcher = matcher
+        self.width = width
+        self.lock = threading.Lock()
+        self.path: _Path | None = None
+
+    def seek(self, target: "_Path | None") -> "LLMatcher":
+        here, there, back, ahead = self.path, target, 0, []
+        while here is not there:
+            if here is not None and (there is None or here.length >= there.length):
+                here, back = here.before, back + 1
+            elif there is not None:
+                ahead.append(there.token)
+                there = there.before
+        if back:
+            self.matcher.rollback(back)
+        if ahead:
+            self.matcher.consume_tokens(ahead[::-1])
+        self.path = target
+        return self.checked()
+
+    def checked(self) -> "LLMatcher":
+        if self.matcher.is_error():
+            raise WorkbenchError(f"The grammar failed: {_reason(self.matcher)}. Simplify it.")
+        return self.matcher
+
+
+class _Path:
+    __slots__ = ("before", "length", "token")
+
+    def __init__(self, before: "_Path | None", token: int) -> None:
+        self.before = before
+        self.token = token
+        self.length: int = before.length + 1 if before else 1
+
+
+class Position:
+    """A place in a grammar. It may be kept, and asked about from any thread."""
+
+    __slots__ = ("_cursor", "_path")
+
+    def __init__(self, cursor: _Cursor, path: _Path | None = None) -> None:
+        self._cursor = cursor
+        self._path = path
+
+    @classmethod
+    def start(cls, source: str, vocabulary: Vocabulary) -> "Position":
+        """The beginning of the grammar."""
+        return cls(_Cursor(compiled(source, vocabulary).deep_copy(), len(vocabulary)))
+
+    def after(self, tokens: Sequence[int]) -> "Position | None":
+        """The position after `tokens`, or None if the grammar forbids them."""
+        with self._cursor.lock:
+            matcher = self._cursor.seek(self._path)
+            if tokens and matcher.validate_tokens(list(tokens)) < len(tokens):
+                self._cursor.checked()
+                return None
+        path = self._path
+        for token in tokens:
+            path = _Path(path, token)
+        return Position(self._cursor, path)
+
+    def after_text(self, text: bytes) -> "Position | None":
+        """As `after`, for bytes that need not be tokens."""
+        return self.after([self._cursor.width + byte for byte in text])
+
+    def allowed(self) -> np.ndarray:
+        """A new mask over the vocabulary: the tokens that continue the grammar, EOS aside."""
+        with self._cursor.lock:
+            bits = self._cursor.seek(self._path).compute_bitmask()
+            self._cursor.checked()
+        packed = np.frombuffer(bits, np.uint8)
+        return np.unpackbits(packed, count=self._cursor.width, bitorder="little").view(bool)
+
+    def is_complete(self) -> bool:
+        """Whether the text may end here."""
+        with self._cursor.lock:
+            return self._cursor.seek(self._path).is_accepting()
+
+    def fixed_text(self) -> bytes:
+        """The bytes that must come next."""
+        with self._cursor.lock:
+            return self._cursor.seek(self._path).compute_ff_bytes()

@@ -1,0 +1,253 @@
+"""The sampler: a chain of stages, and the calls that run it."""
+
+from collections.abc import Iterable, Mapping
+from copy import copy, deepcopy
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import WorkbenchError, suggestion
+from workbench.sampling import ordering, serial
+from workbench.sampling.candidates import as_numbers
+from workbench.sampling.catalogue import SETTINGS
+from workbench.sampling.draw import Draw, State, signed_seed
+from workbench.sampling.engines import engine_named
+from workbench.sampling.explanation import Explanation
+from workbench.sampling.stage import Candidates, History, Stage, keywords
+from workbench.sampling.vocabulary import Vocabulary
+
+
+class Sampler:
+    """Turns logits into a token. Immutable, comparable and picklable.
+
+    `Sampler(temperature=0.8, top_p=0.9)` runs bias, penalties, temperature and then the filters;
+    a setting left out is off. `engine` takes that engine's order and formulas, and refuses what it
+    lacks. `order` lists stage names, or stages, to run in place of the usual order.
+
+    `stages` is the chain, `controls` its adjustable values, `sources` where each setting came
+    from, and `ignored` the settings that the engine disregards here, each with the reason.
+    """
+
+    def __init__(
+        self,
+        engine: str | None = None,
+        *,
+        order: Iterable[str | Stage] | None = None,
+        **settings: Any,
+    ) -> None:
+        row = engine_named(engine)
+        self.engine = engine
+        self._named = {k: row.check(k, v) for k, v in settings.items() if v is not None}
+        self.order = None if order is None else ordering.checked_order(row, order)
+        self._entries = tuple(row.stages) if self.order is None else self.order
+        if missing := ordering.unplaced(row, self._entries, self._named):
+            raise WorkbenchError(
+                f"order leaves out {missing[0]!r}, so its settings would do nothing. "
+                "Add it to the order, or leave them out."
+            )
+        self._placed, controls = ordering.assemble(row, self._entries, self._named)
+        self.stages, self.controls = tuple(self._placed.values()), tuple(controls)
+        self.sources = dict.fromkeys(self.settings, "explicit")
+        self.ignored = {
+            name: shortcut.reason
+            for shortcut in row.shortcuts
+            if shortcut.applies(self._named)
+            for name in shortcut.ignores
+            if self._named.get(name, SETTINGS[name].default) != SETTINGS[name].default
+        }
+        self._running = tuple(
+            stage(**{name: None for name in stage.given if name in self.ignored})
+            if self.ignored and isinstance(self._entries[index], str)
+            else stage
+            for index, stage in self._placed.items()
+        )
+
+    @classmethod
+    def chain(cls, *stages: Stage) -> "Sampler":
+        """A sampler that runs exactly these stages, in this order."""
+        return cls().with_stages(stages)
+
+    @classmethod
+    def for_model(
+        cls,
+        model: Any,
+        preset: Any = None,
+        engine: str | None = None,
+        think: bool | None = None,
+        **settings: Any,
+    ) -> "Sampler":
+        """`settings`, over a preset's, over the model's own defaults. See `sources` for which."""
+        from workbench.sampling.defaults import resolve
+
+        return resolve(
+            settings,
+            preset=getattr(preset, "sampler", preset),
+            generation_config=model.generation_config,
+            model_type=model.model_type,
+            think=think,
+            engine=engine,
+        )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What was set. In a chain that repeats a name, the later ones are `name_2` and so on."""
+        given = {
+            control.key: control.value
+            for control in self.controls
+            if control.setting.name in self.stages[control.position].given
+        }
+        return deepcopy({**self._named, **given})
+
+    @property
+    def stateful(self) -> bool:
+        """Whether a step depends on more than its logits and the tokens before it."""
+        return any(stage.init for stage in self.stages)
+
+    @property
+    def runnable(self) -> bool:
+        """False if loaded from a file that used someone's own stage, whose code is not saved."""
+        return not any(serial.is_placeholder(stage) for stage in self.stages)
+
+    def probs(
+        self,
+        logits: Any,
+        prompt: Any = (),
+        generated: Any = (),
+        *,
+        vocabulary: Vocabulary | None = None,
+    ) -> np.ndarray:
+        """The final distribution over the whole vocabulary, averaged over XTC's coin."""
+        return self.step(logits, self.start(prompt, generated, vocabulary), 0).distribution()
+
+    def sample(
+        self,
+        logits: Any,
+        prompt: Any = (),
+        generated: Any = (),
+        seed: int = 0,
+        *,
+        vocabulary: Vocabulary | None = None,
+    ) -> int:
+        """The token that this seed draws after these tokens."""
+        return self.step(logits, self.start(prompt, generated, vocabulary), seed).token
+
+    def explain(
+        self,
+        logits: Any,
+        prompt: Any = (),
+        generated: Any = (),
+        seed: int = 0,
+        *,
+        vocabulary: Vocabulary | None = None,
+    ) -> Explanation:
+        """What `sample` does, stage by stage."""
+        row = as_numbers("logits", logits).copy()  # The account is lazy, and outlives this call.
+        return self.step(row, self.start(prompt, generated, vocabulary), seed).explain()
+
+    def start(
+        self, prompt: Any = (), generated: Any = (), vocabulary: Vocabulary | None = None
+    ) -> State:
+        """The state before the next token. Mirostat and adaptive-p start afresh here."""
+        history = History.of(prompt, generated, vocabulary)
+        memories = [s.init(history, **s.arguments) if s.init else None for s in self._running]
+        return State(history, tuple(memories))
+
+    def step(self, logits: Any, state: State, seed: int) -> Draw:
+        """Run the chain once. Go on with the draw's `accept()`."""
+        return Draw(self._running, Candidates.of(logits), state, signed_seed(seed), self.ignored)
+
+    def replace(self, **settings: Any) -> "Sampler":
+        """A copy with other values, for any stage's settings. None unsets one."""
+        row, entries, named = engine_named(self.engine), list(self._entries), dict(self._named)
+        indices = list(self._placed)
+        own = {c.key: (indices[c.position], c.setting.name) for c in self.controls}
+        for key, value in settings.items():
+            index, name = own.get(key, (0, ""))
+            if name and isinstance(entry := entries[index], Stage):
+                entries[index] = entry(**{name: value})
+            elif key in SETTINGS:
+                named[key] = value if value is None else row.check(key, value)
+            else:
+                hint = suggestion(key, {**own, **SETTINGS})
+                raise WorkbenchError(f"Unknown setting {key!r}. {hint}")
+        named = {name: value for name, value in named.items() if value is not None}
+        order = tuple(entries)
+        for name in ordering.unplaced(row, order, named):
+            order = ordering.inserted(row, order, name)
+        changed = Sampler(self.engine, order=None if self.order is None else order, **named)
+        return changed.with_sources({k: v for k, v in self.sources.items() if k not in settings})
+
+    def with_stage(self, stage: Stage) -> "Sampler":
+        """A copy that runs `stage` before everything else."""
+        longer = Sampler(self.engine, order=(stage, *self._entries), **self._named)
+        return longer.with_sources(self.sources)
+
+    def with_stages(self, stages: Iterable[Stage | str]) -> "Sampler":
+        """A copy with this chain, for adding, removing and reordering `stages`.
+
+        A name stands for this sampler's stage of that name, or else the engine's, set to an
+        example value.
+        """
+        row = engine_named(self.engine)
+        known = {name: stage.example() for name, stage in row.stages.items()}
+        known |= {stage.name: stage for stage in self.stages}
+        entries = [known.get(entry, entry) if isinstance(entry, str) else entry for entry in stages]
+        order, named = ordering.by_name(row, ordering.checked_order(row, entries))
+        usual = Sampler(self.engine, **named)
+        custom = Sampler(self.engine, order=order, **named)
+        return (usual if usual == custom else custom).with_sources(self.sources)
+
+    def with_engine(self, engine: str | None) -> "Sampler":
+        """The same settings, and any order and stages of one's own, on another engine."""
+        if engine == self.engine:
+            return self
+        order = None
+        if self.order is not None:
+            running = [self._entries[index] for index in self._placed]
+            own = [entry for entry in running if isinstance(entry, Stage)]
+            rearranged = self.order != (*own, *engine_named(self.engine).stages)
+            order = running if rearranged else [*own, *engine_named(engine).stages]
+        return Sampler(engine, order=order, **self._named).with_sources(self.sources)
+
+    def with_sources(self, sources: Mapping[str, str]) -> "Sampler":
+        """A copy that says where its settings came from."""
+        labelled = copy(self)
+        labelled.sources = {k: sources.get(k, source) for k, source in self.sources.items()}
+        return labelled
+
+    def to_mlx_lm(self, seed: int = 0, vocabulary: Vocabulary | None = None) -> dict[str, Any]:
+        """The `sampler` and `logits_processors` arguments of `mlx_lm.generate`."""
+        from workbench.sampling.adapters import to_mlx_lm
+
+        return to_mlx_lm(self, seed, vocabulary)
+
+    def to_json(self) -> dict[str, Any]:
+        """A description in plain JSON values, which `from_json` reads."""
+        return serial.describe(self.engine, self.order, self._named, self.sources)
+
+    @classmethod
+    def from_json(cls, description: Mapping[str, Any]) -> "Sampler":
+        """The sampler that `to_json` described. A user's stage comes back unable to run."""
+        engine, order, settings, sources = serial.rebuild(description)
+        return cls(engine, order=order, **settings).with_sources(sources)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sampler) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        numbers = frozenset((c.key, c.value) for c in self.controls if c.setting.slider_range)
+        return hash((self.engine, self.stages, numbers))
+
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        return self.engine, self.stages, self.settings
+
+    def __repr__(self) -> str:
+        engine = {} if self.engine is None else {"engine": self.engine}
+        order = {} if self.order is None else {"order": list(self.order)}
+        return f"Sampler({keywords({**engine, **order, **self._named})})"
+
+    def _repr_html_(self) -> str:
+        from workbench.views.sampler import sampler_html
+
+        return sampler_html(self)

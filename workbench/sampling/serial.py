@@ -1,0 +1,95 @@
+"""Samplers as JSON values. Reading one never runs code that the file names."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from workbench.errors import WorkbenchError
+from workbench.sampling.catalogue import built_in, home
+from workbench.sampling.ordering import Order
+from workbench.sampling.stage import Setting, Stage
+
+VERSION = 1
+
+
+def describe(
+    engine: str | None, order: Order | None, settings: Mapping[str, Any], sources: Mapping[str, str]
+) -> dict[str, Any]:
+    """The parts of a sampler as JSON values."""
+    return {
+        "version": VERSION,
+        "engine": engine,
+        "order": order and [e if isinstance(e, str) else _describe_stage(e) for e in order],
+        "settings": _plain(settings),
+        "sources": dict(sources),
+    }
+
+
+def rebuild(
+    description: Mapping[str, Any],
+) -> tuple[str | None, Order | None, dict[str, Any], dict[str, str]]:
+    """The inverse of `describe`."""
+    try:
+        if description["version"] != VERSION:
+            raise WorkbenchError(
+                f"This sampler was saved in format {description['version']!r}, and this version "
+                f"of the workbench reads format {VERSION}. Upgrade mlx-workbench."
+            )
+        order = description["order"]
+        if order is not None:
+            order = tuple(e if isinstance(e, str) else _rebuild_stage(e) for e in order)
+        return description["engine"], order, {**description["settings"]}, {**description["sources"]}
+    except (AttributeError, KeyError, TypeError) as error:
+        raise WorkbenchError(
+            f"This does not describe a sampler ({error!r}). Pass what Sampler.to_json gave."
+        ) from None
+
+
+def is_placeholder(stage: Stage) -> bool:
+    """Whether the stage stands in for code that was not saved."""
+    return stage.function is _unsaved
+
+
+def _unsaved(*_: Any, **__: Any) -> NoReturn:
+    raise WorkbenchError(
+        "It is someone's own stage, and a saved sampler holds no code. "
+        "Define the stage again and build the sampler with Sampler.chain."
+    )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)  # JSON has no infinity.
+    return value if value is None or isinstance(value, str | int | float) else repr(value)
+
+
+def _describe_stage(stage: Stage) -> dict[str, Any]:
+    return {
+        "name": stage.name,
+        "module": home(stage),
+        "given": _plain(stage.given),
+        "defaults": _plain({name: setting.default for name, setting in stage.settings.items()}),
+        "options": _plain(stage.options),
+    }
+
+
+def _rebuild_stage(saved: Mapping[str, Any]) -> Stage:
+    stage = built_in(saved["module"], saved["name"])
+    if stage is None:
+        settings = {name: Setting(value, name=name) for name, value in saved["defaults"].items()}
+        return Stage(
+            str(saved["name"]), _unsaved, settings, {**saved["given"]}, {**saved["options"]}
+        )
+    options = {
+        name: stage.settings[name].check(value) if name in stage.settings else value
+        for name, value in saved["options"].items()
+    }
+    stage = stage.variant(**options)
+    for name, default in saved["defaults"].items():
+        if default is not None:
+            stage = stage.redeclare(name, default=stage.settings[name].check(default))
+    return stage(**saved["given"])
