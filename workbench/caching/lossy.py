@@ -1,5 +1,6 @@
 """Lossy cache policies: what each one stores, what it keeps, and its name."""
 
+import math
 import re
 import uuid
 from collections.abc import Callable
@@ -7,8 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from mlx_lm.models.cache import CacheList, KVCache
+from mlx_lm.models.cache import KVCache
 
+from workbench.caching.kinds import leaves, nested_like
 from workbench.caching.lossy_cache import Held, LossyKVCache
 from workbench.caching.lossy_codecs import WIDTHS, Width
 from workbench.errors import WorkbenchError, whole_number
@@ -90,6 +92,13 @@ class CachePolicy:
         return bool(self.window or self.by_rule)
 
     @property
+    def capacity(self) -> float:
+        """The most tokens that a head holds: infinite without eviction, NaN under your own rule."""
+        if self.keep:
+            return math.nan
+        return self.key_norm or self.window + self.sinks or math.inf
+
+    @property
     def stepwise(self) -> bool:
         """Whether tokens go through the model one at a time.
 
@@ -119,23 +128,17 @@ class CachePolicy:
 
     def make_cache(self, model: "Model") -> list[Any]:
         """The model's cache, with each full-attention layer under this policy."""
-        replaced: list[LossyKVCache] = []
-
-        def convert(layer: Any, index: int) -> Any:
-            if type(layer) is CacheList:
-                return CacheList(*(convert(part, index) for part in layer.caches))
-            if type(layer) is not KVCache:
-                return layer
-            replaced.append(LossyKVCache(self, index))
-            return replaced[-1]
-
-        cache = [convert(layer, index) for index, layer in enumerate(model.make_cache())]
-        if not replaced:
+        cache = model.make_cache()
+        layers = [
+            LossyKVCache(self, int(label.partition(".")[0])) if type(layer) is KVCache else layer
+            for label, layer in leaves(cache)
+        ]
+        if not any(isinstance(layer, LossyKVCache) for layer in layers):
             raise WorkbenchError(
                 f"The cache policy {self.name!r} applies to full-attention layers, and "
                 f"{model.name} has none. Leave the policy out."
             )
-        return cache
+        return nested_like(cache, layers)
 
 
 def as_policy(policy: "str | CachePolicy | KeepRule") -> CachePolicy:

@@ -1,7 +1,7 @@
 """One attention layer's cache under a lossy policy, with the interface that mlx-lm models call.
 
 It holds the encoded keys and values of the kept tokens, oldest first, and no spare capacity.
-Arrays are replaced and never written to, so copies can share them. Tokens keep their true positions.
+Arrays are replaced, never written to, so copies share them. Tokens keep their true positions.
 """
 
 import copy
@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import mlx.core as mx
 import numpy as np
 
+from workbench.caching.arrays import compact
+from workbench.caching.kinds import KINDS, Contents, Kind
 from workbench.caching.lossy_codecs import Codec, Parts
 from workbench.errors import WorkbenchError
 
@@ -54,16 +56,13 @@ class LossyKVCache:
         self._values: Parts = ()
         self._positions: Parts = ()  # Stored only under a rule; otherwise the offset implies them.
         self._dims = (0, 0)
-        self._dtype = "float32"
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "LossyKVCache":
-        return copy.copy(self)
+        self.dtype = "float32"
 
     @property
     def state(self) -> list[Any]:
         return [
             self.offset,
-            self._dtype,
+            self.dtype,
             *self._dims,
             *self._keys,
             *self._values,
@@ -72,7 +71,7 @@ class LossyKVCache:
 
     @state.setter
     def state(self, state: list[Any]) -> None:
-        self.offset, self._dtype, key_dim, value_dim, *arrays = state
+        self.offset, self.dtype, key_dim, value_dim, *arrays = state
         self._dims = (key_dim, value_dim)
         middle = 3 if isinstance(self.policy.keys, int) else 1
         end = len(arrays) - self.policy.by_rule
@@ -87,20 +86,6 @@ class LossyKVCache:
         """Tokens held in each head."""
         return self._keys[0].shape[2] if self._keys else 0
 
-    def empty(self) -> bool:
-        return not self._keys
-
-    def is_trimmable(self) -> bool:
-        """Trimming cannot bring back an evicted token."""
-        return self.size() == self.offset
-
-    def trim(self, count: int) -> int:
-        count = min(count, self.offset) if self.is_trimmable() else 0
-        if count > 0:
-            self.offset -= count
-            self._select(np.arange(self.offset))
-        return max(count, 0)
-
     def positions(self) -> np.ndarray:
         """The position of the token in each slot: [heads, slots] under a rule, else [slots]."""
         if self._positions:
@@ -110,7 +95,7 @@ class LossyKVCache:
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
         keys, values = self._codecs()
-        dtype = getattr(mx, self._dtype)
+        dtype = getattr(mx, self.dtype)
         return keys.decode(self._keys, dtype), values.decode(self._values, dtype)
 
     def make_mask(
@@ -141,9 +126,9 @@ class LossyKVCache:
                 "Feed it through a wb.Context."
             )
         if self._overflows(1):
-            self._select(np.flatnonzero(self._in_window(self.positions(), self.offset)))
+            self.select(np.flatnonzero(self._in_window(self.positions(), self.offset)))
         self._dims = (keys.shape[3], values.shape[3])
-        self._dtype = str(keys.dtype).rpartition(".")[2]
+        self.dtype = str(keys.dtype).rpartition(".")[2]
         key_codec, value_codec = self._codecs()
         self._keys = _appended(self._keys, key_codec.encode(keys))
         self._values = _appended(self._values, value_codec.encode(values))
@@ -154,7 +139,7 @@ class LossyKVCache:
             self._apply_rule()
         fetched = self.keys_and_values()
         if self._overflows(0):  # The chunk's earlier tokens needed more than its last one does.
-            self._select(np.flatnonzero(self._in_window(self.positions(), self.offset - 1)))
+            self.select(np.flatnonzero(self._in_window(self.positions(), self.offset - 1)))
         return fetched
 
     def _codecs(self) -> tuple[Codec, Codec]:
@@ -187,9 +172,9 @@ class LossyKVCache:
                 "Keep the same number in each head, counting the newest token."
             )
         if counts[0] < self.size():
-            self._select(np.nonzero(stays)[1].reshape(len(stays), -1))
+            self.select(np.nonzero(stays)[1].reshape(len(stays), -1))
 
-    def _select(self, slots: np.ndarray) -> None:
+    def select(self, slots: np.ndarray) -> None:
         """Keep `slots` ([kept] or [heads, kept]). Gathering copies, which frees the rest."""
         heads, size = self._keys[0].shape[1:3]
         rows = mx.array((np.arange(heads)[:, None] * size + slots)[None].astype(np.int32))
@@ -199,9 +184,54 @@ class LossyKVCache:
         )
 
 
+class Lossy(Kind):
+    """How a Context copies, trims and describes a lossy layer."""
+
+    name = "lossy"
+    saves = True
+
+    def forgets(self, layer: LossyKVCache) -> bool:
+        return layer.policy.evicts
+
+    def can_trim(self, layer: LossyKVCache, length: int) -> bool:
+        return layer.size() == layer.offset or length >= layer.offset
+
+    def trimmed(self, layer: LossyKVCache, length: int) -> LossyKVCache:
+        twin = copy.copy(layer)
+        if length < layer.offset:
+            twin.select(np.arange(length))
+            twin.offset = length
+        return twin
+
+    def clone(self, layer: LossyKVCache) -> LossyKVCache:
+        return copy.copy(layer)
+
+    snapshot = backup = clone
+
+    def contents(self, layer: LossyKVCache) -> Contents:
+        keys, values = (part[0] for part in layer.keys_and_values()) if layer.size() else [None] * 2
+        widths = (layer.policy.keys, layer.policy.values)
+        names = (f"{w}-bit" if isinstance(w, int) else w or layer.dtype for w in widths)
+        return Contents(
+            kind=self.name,
+            offset=layer.offset,
+            positions=layer.positions(),
+            keys=keys,
+            values=values,
+            state=(),
+            used_bytes=layer.nbytes,
+            allocated_bytes=layer.nbytes,
+            dtype="/".join(dict.fromkeys(names)) if layer.size() else "",
+            can_trim=self.can_trim(layer, 0),
+        )
+
+
+KINDS[LossyKVCache] = Lossy()
+
+
 def _appended(old: Parts, new: Parts) -> Parts:
     if not old:  # A view of a fused projection would keep the queries alive too.
-        return tuple(mx.contiguous(part) for part in new)
+        return tuple(compact(part) for part in new)
     return tuple(mx.concatenate(pair, axis=2) for pair in map(list, zip(old, new, strict=True)))
 
 

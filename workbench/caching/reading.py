@@ -1,0 +1,92 @@
+"""One way in for the inspectors: a Context or a bare cache list, read layer by layer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import mlx.core as mx
+import numpy as np
+
+from workbench.caching.arrays import arrays_in
+from workbench.caching.context import Context
+from workbench.caching.kinds import KINDS, UNKNOWN, Contents, Layer, contents, kind_of, leaves
+from workbench.errors import WorkbenchError
+
+if TYPE_CHECKING:
+    from workbench.models.model import Model
+
+Source = Context | Sequence[Layer]
+
+
+@dataclass(frozen=True)
+class Text:
+    """The tokens behind a cache, as far as they are known."""
+
+    tokens: Sequence[int] = ()
+    labels: Sequence[str] = ()
+
+    def __getitem__(self, position: int) -> str | None:
+        return self.labels[position] if 0 <= position < len(self.labels) else None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One layer, with what it will go on holding."""
+
+    label: str
+    contents: Contents
+    capacity: float  # Tokens held while decoding, at most. NaN where that cannot be known.
+    live: np.ndarray  # Shaped like contents.positions: the slots that the next token reads.
+
+
+def read(
+    source: Source, tokens: Sequence[int] | None = None, model: "Model | None" = None
+) -> tuple[list[Reading], Text]:
+    """The layers of `source` and its text. A bare list needs `tokens` and `model` for labels."""
+    cache: Any = source
+    if isinstance(source, Context):
+        cache, tokens, model = source.cache, source.tokens, source.model
+    layers = leaves(cache) if isinstance(cache, list | tuple) else []
+    if not layers or not all(hasattr(layer, "__dict__") for _, layer in layers):
+        raise WorkbenchError(
+            f"Expected a wb.Context or a list of mlx-lm layer caches, not {source!r:.60}."
+        )
+    ids = [] if tokens is None else model.check_tokens(tokens) if model else list(tokens)
+    name = model.vocabulary.label if model and model.vocabulary else str
+    return [_reading(*leaf) for leaf in layers], Text(ids, [name(token) for token in ids])
+
+
+def floats(array: mx.array) -> np.ndarray:
+    """`array` on the host. NumPy has no bfloat16."""
+    return np.asarray(array.astype(mx.float32))
+
+
+def by_head(state: mx.array) -> np.ndarray:
+    """Recurrent state as [heads, numbers]. Only [1, heads, rows, columns] has heads."""
+    heads = state.shape[1] if state.ndim == 4 else 1
+    return floats(state).reshape(heads, state.size // max(heads, 1))
+
+
+def _reading(label: str, layer: Layer) -> Reading:
+    # An engineer's subclass is never trimmed on trust, but it is shown as its base lays it out.
+    kind = next((KINDS[base] for base in type(layer).__mro__ if base in KINDS), UNKNOWN)
+    if kind is not UNKNOWN and any(array.shape[:1] > (1,) for array in arrays_in(layer)):
+        raise WorkbenchError(f"Layer {label} holds a batch. Inspect one row of it at a time.")
+    if kind is kind_of(layer):
+        held = contents(layer)
+    else:
+        held = replace(kind.contents(layer), kind=type(layer).__name__, can_trim=False)
+    positions, live = held.positions, held.positions >= 0
+    capacity = math.inf if kind.by_position else math.nan
+    if kind.name == "window":
+        capacity = layer.max_size
+        live &= (positions < layer.keep) | (positions > layer.offset - capacity + layer.keep)
+    elif kind.name == "chunked":
+        capacity = layer.chunk_size + 1  # The front is dropped before a token is added.
+        live &= positions >= layer.offset - layer.offset % layer.chunk_size
+    elif kind.name == "lossy":
+        capacity = layer.policy.capacity
+    elif kind.name == "recurrent":
+        capacity = 0
+    return Reading(label, held, capacity, live)
