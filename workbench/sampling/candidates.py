@@ -21,6 +21,12 @@ def _frozen(array: np.ndarray) -> np.ndarray:
     return view
 
 
+def _sorted(values: np.ndarray) -> np.ndarray:
+    ascending = values.astype(np.float64)
+    ascending.sort()
+    return ascending
+
+
 def as_numbers(what: str, values: Any) -> np.ndarray:
     """A list, NumPy array or MLX array as a NumPy array, copied only where it has to be."""
     if type(values).__module__ == "mlx.core" and "bfloat16" in str(values.dtype):
@@ -125,10 +131,7 @@ class Candidates:
     def positions(self, ids: Any) -> np.ndarray:
         """Where each of `ids` is among the candidates, or −1."""
         ids = np.asarray(ids, np.int64)
-        if not len(self._ids):
-            return np.where((ids >= 0) & (ids < len(self)), ids, -1)
-        found = self._ids.searchsorted(ids)
-        return np.where(self._ids.take(found, mode="clip") == ids, found, -1)
+        return kernels().locate(self._ids, len(self.scores), ids.ravel()).reshape(ids.shape)
 
     def logits_of(self, ids: Any) -> np.ndarray:
         """The logits of the given tokens; −inf for one that is gone."""
@@ -157,7 +160,8 @@ class Candidates:
             scores = self._one_each(logits).astype(np.float64)
         else:
             at, scores = self.positions(ids), self._scaled(self.scores)
-            scores[at[at >= 0]] = np.broadcast_to(logits, at.shape)[at >= 0]
+            present = at >= 0
+            scores[at[present]] = np.asarray(logits)[present] if np.ndim(logits) else logits
         return _checked(scores, self._ids, 1.0, self.vocab_size, self.masked)
 
     def with_temperature(self, temperature: float) -> "Candidates":
@@ -194,8 +198,8 @@ class Candidates:
         if count <= 1:
             return self.scoring(self._top, None if ties else 1)
         # Each block has a token at its peak, so the count-th peak cannot be above the cut.
-        pool = self.scoring(np.sort(self._peaks)[-count]) if count < len(self._peaks) else self
-        return pool._cut(np.sort(pool.scores), count, ties)
+        pool = self.scoring(_sorted(self._peaks).item(-count)) if count < len(self._peaks) else self
+        return pool._cut(_sorted(pool.scores), count, ties)
 
     def within(self, ratio: float, min_keep: int = 0) -> "Candidates":
         """Tokens at least `ratio` times as likely as the likeliest, and `min_keep` at least."""
@@ -219,7 +223,7 @@ class Candidates:
             if len(pool.scores) > len(wider.scores) // 2:
                 break
             spare = pool._total_weight() - mass * total
-        ascending = np.sort(pool.scores).astype(np.float64, copy=False)
+        ascending = _sorted(pool.scores)
         goal = mass * total * (1 - ROUNDING)
         count = kernels().count_to_reach(ascending, self._top, self._temperature, goal)
         return pool._cut(ascending, count, ties) if count >= min_keep else self.best(min_keep, ties)
@@ -239,8 +243,8 @@ class Candidates:
         )
 
     def _cut(self, ascending: np.ndarray, count: int, ties: bool) -> "Candidates":
-        floor = ascending[-count]
-        if ties or count == len(ascending) or ascending[-count - 1] < floor:
+        floor = ascending.item(-count)
+        if ties or count == len(ascending) or ascending.item(-count - 1) < floor:
             return self.scoring(floor)
         return self.scoring(floor, count - int(np.count_nonzero(ascending > floor)))
 

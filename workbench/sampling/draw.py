@@ -21,6 +21,8 @@ class State(NamedTuple):
 
 def signed_seed(seed: Any) -> int:
     """A valid seed as the 64 bits that the noise hashes."""
+    if type(seed) is int and 0 <= seed < 2**63:
+        return seed
     seed = whole_number("seed", seed, 0, 2**64 - 1)
     return seed - 2**64 if seed >= 2**63 else seed
 
@@ -46,7 +48,7 @@ class Draw:
         self.coins: dict[int, bool] = {}  # Whether each stage that is left to chance ran.
         for index, stage in enumerate(stages):
             if stage.chance:
-                toss = kernels().uniform(seed, history.digest, 1, len(self.coins))
+                toss = kernels().coin(seed, history.digest, len(self.coins))
                 self.coins[index] = toss < stage.arguments[stage.chance]
                 if not self.coins[index]:
                     path.append(path[-1])

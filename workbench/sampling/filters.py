@@ -83,28 +83,20 @@ def typical(
     """Keep the tokens with the smallest |−ln p − H| until their mass reaches typical_p."""
     if typical_p == 1:
         return c
-    probs, distance = c.probs, np.abs(c.logprobs + c.entropy)
-    # Sorting the tokens that hold nearly all the mass is enough to bound the cut from above.
-    pool = np.flatnonzero(probs >= (1 - typical_p) / (2 * len(c)))
-    if min_keep <= len(pool) < len(c):
-        reach = _most_typical(pool, distance, probs, typical_p * (1 + ROUNDING), min_keep)[-1]
-        pool = np.flatnonzero(distance <= distance[reach])
-    else:
-        pool = np.arange(len(c))
+    distance = np.abs(c.logprobs + c.entropy)
     goal = typical_p * (1 + ROUNDING if exceed else 1 - ROUNDING)
-    chosen = _most_typical(pool, distance, probs, goal, min_keep)
-    if not exceed:
-        return c.keep(distance <= distance[chosen[-1]])
-    mask = np.zeros(len(c), bool)
-    mask[chosen] = True
-    return c.keep(mask).counting(0)
-
-
-def _most_typical(
-    pool: np.ndarray, distance: np.ndarray, probs: np.ndarray, mass: float, min_keep: int
-) -> np.ndarray:
-    order = pool[np.argsort(distance[pool], kind="stable")]
-    return order[: max(int(probs[order].cumsum().searchsorted(mass)) + 1, min_keep)]
+    # A histogram finds the band of distances that the cut lies in, and only that band is sorted.
+    band = (np.minimum(distance, 32) * 32).astype(np.intp)
+    mass = np.bincount(band, c.probs).cumsum()
+    crossing = min(int(mass.searchsorted(goal)), len(mass) - 1)
+    edge = np.flatnonzero(band == crossing)
+    edge = edge[np.argsort(distance[edge], kind="stable")]
+    running = c.probs[edge].cumsum() + (mass[crossing - 1] if crossing else 0)
+    mask = band < crossing
+    mask[edge[: int(running.searchsorted(goal)) + 1]] = True
+    if np.count_nonzero(mask) < max(min_keep, 1):
+        mask[np.argsort(distance, kind="stable")[: max(min_keep, 1)]] = True
+    return c.keep(mask if exceed else distance <= distance[mask].max()).counting(0)
 
 
 @stage(

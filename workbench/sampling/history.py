@@ -17,10 +17,8 @@ _CLAIM = threading.Lock()
 
 def _token_ids(what: str, tokens: Any) -> np.ndarray:
     array = as_numbers(what, tokens)
-    if len(array) and (array.dtype.kind not in "iu" or array.astype(np.int64).min() < 0):
-        raise WorkbenchError(
-            f"{what} must hold token ids, which are whole numbers from 0, not {array.min()!r}."
-        )
+    if len(array) and array.dtype.kind not in "iu":
+        raise WorkbenchError(f"{what} must hold whole-number token ids, not {array[0].item()!r}.")
     return array
 
 
@@ -45,8 +43,9 @@ class History:
         """The history after `prompt` and `generated`, both token ids."""
         parts = _token_ids("prompt", prompt), _token_ids("generated", generated)
         tokens = np.concatenate(parts, dtype=np.int64, casting="unsafe")
-        largest = int(tokens.max()) if len(tokens) else -1
-        digest = kernels().digest(0, tokens)
+        digest, least, largest = kernels().digest(0, tokens)
+        if least < 0:
+            raise WorkbenchError(f"The history holds {least}, but token ids count from 0.")
         return History(tokens, len(tokens), largest, len(parts[0]), digest, vocabulary)
 
     def __len__(self) -> int:
@@ -88,6 +87,6 @@ class History:
             if end == len(buffer) or buffer[end] not in (_UNWRITTEN, token):
                 buffer = np.concatenate([buffer[:end], np.full(end // 2 + 64, _UNWRITTEN)])
             buffer[end] = token
-        digest = kernels().digest(self.digest, buffer[end : end + 1])
+        digest, _, _ = kernels().digest(self.digest, buffer[end : end + 1])
         largest = max(self._largest, token)
         return History(buffer, end + 1, largest, self.prompt_length, digest, self.vocabulary)

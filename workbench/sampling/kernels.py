@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from numba import njit, types
+from numba.extending import intrinsic
 
 # Logits are summarised by the maximum ("peak") of each block, so later passes can skip blocks.
 BLOCK = 128
@@ -23,25 +24,42 @@ def _kernel(*signatures: tuple[Any, ...]) -> Callable[[Callable[..., Any]], Any]
     return njit(list(signatures), cache=True, nogil=True, error_model="numpy")
 
 
-@njit(fastmath=True)  # A maximum vectorises only if NaN is ruled out; `scan` checks that apart.
-def _larger(a: float, b: float) -> float:
-    return a if a > b else b
+@intrinsic
+def _larger(context: Any, a: Any, b: Any) -> Any:
+    """max(a, b) with the flags that let LLVM vectorise it. `scan` looks for NaN separately."""
+
+    def build(context: Any, builder: Any, signature: Any, pair: Any) -> Any:
+        flags = ("nnan", "nsz")
+        return builder.select(builder.fcmp_ordered(">", *pair, flags=flags), *pair, flags=flags)
+
+    return a(a, b), build
+
+
+@njit(fastmath={"reassoc"})
+def _add(total: float, term: float) -> float:
+    """total + term, in a sum that may be vectorised."""
+    return total + term
+
+
+@njit(inline="always")
+def _block(number: int, length: int) -> range:
+    """The positions in a block. Unsigned, they need no check for negative indices."""
+    return range(np.uint64(number * BLOCK), np.uint64(min((number + 1) * BLOCK, length)))
 
 
 @_kernel(*[(logits,) for logits in _LOGITS])
 def scan(values: np.ndarray) -> tuple[np.ndarray, float]:
     """The peak of each block, and the largest value: NaN unless every value is finite."""
     peaks = np.empty((len(values) + BLOCK - 1) // BLOCK)
-    top, broken = -np.inf, False
+    top, zero = -np.inf, values.dtype.type(0)
     for b in range(len(peaks)):
-        block = values[b * BLOCK : (b + 1) * BLOCK]
-        peak = block[0]
-        for i in range(len(block)):
-            peak = _larger(peak, block[i])
-            broken |= block[i] - block[i] != 0
+        peak = values[b * BLOCK]
+        for i in _block(b, len(values)):
+            peak = _larger(peak, values[i])
+            zero = _add(zero, values[i] - values[i])
         peaks[b] = peak
         top = max(top, peak)
-    return peaks, np.nan if broken else top
+    return peaks, top if zero == 0 else np.nan
 
 
 @_kernel(*[(logits, _IDS, _DOUBLES, _F64, _I64) for logits in _LOGITS])
@@ -55,16 +73,14 @@ def select(
     room = 1  # The loop below writes before it decides, so that it has no branch to mispredict.
     for b in range(len(peaks)):
         if peaks[b] >= floor:
-            block = values[b * BLOCK : (b + 1) * BLOCK]
-            for i in range(len(block)):
-                room += block[i] >= floor
+            for i in _block(b, len(values)):
+                room += values[i] >= floor
     kept, where, n = np.empty(room), np.empty(room, np.int64), 0
     for b in range(len(peaks)):
         if peaks[b] >= floor:
-            block = values[b * BLOCK : (b + 1) * BLOCK]
-            for i in range(len(block)):
-                kept[np.uint64(n)], where[np.uint64(n)] = block[i], b * BLOCK + i
-                n += block[i] >= floor
+            for i in _block(b, len(values)):
+                kept[np.uint64(n)], where[np.uint64(n)] = values[i], i
+                n += values[i] >= floor
     if ties < n:
         found, n = n, 0
         for i in range(found):
@@ -76,6 +92,19 @@ def select(
         for i in range(n):
             where[i] = ids[where[i]]
     return kept[:n], where[:n], scan(kept[:n])[0]
+
+
+@_kernel((_IDS, _I64, _IDS))
+def locate(ids: np.ndarray, count: int, wanted: np.ndarray) -> np.ndarray:
+    """The position of each wanted token among `count` ascending ids, or −1."""
+    found = np.empty(len(wanted), np.int64)
+    for i, token in enumerate(wanted):
+        low, high = (0, count) if len(ids) else (token, token)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if ids[middle] < token else (low, middle)
+        found[i] = low if 0 <= low < count and (not len(ids) or ids[low] == token) else -1
+    return found
 
 
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
@@ -95,11 +124,6 @@ def _exp(x: float) -> float:
     # The power of two is built 2**100 too large, so that subnormal results come out right.
     power = np.int64((np.float64(shifted).view(np.int64) + 1123) << 52).view(np.float64)
     return series * power * (2.0**-100 if alive else 0.0)
-
-
-@njit(fastmath={"reassoc"})
-def _add(total: float, term: float) -> float:
-    return total + term
 
 
 @_kernel(*[(logits, _F64, _F64) for logits in _LOGITS])
@@ -133,7 +157,8 @@ def count_to_reach(ascending: np.ndarray, top: float, temperature: float, weight
     return count
 
 
-# Saved traces rely on the next three functions: their outputs must never change.
+# Saved traces rely on the noise: what the next five functions return must never change.
+_GROUP = 128
 
 
 @njit
@@ -145,20 +170,25 @@ def _mix(key: np.uint64, word: int) -> np.uint64:
     return z ^ (z >> np.uint64(31))
 
 
+@njit
+def _unit(bits: np.uint64) -> float:
+    """The top 52 bits as a number strictly between 0 and 1."""
+    return (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
 @_kernel((_I64, _IDS))
-def digest(previous: int, tokens: np.ndarray) -> int:
-    """A rolling hash of tokens, continued from `previous`."""
-    key = np.uint64(previous)
+def digest(previous: int, tokens: np.ndarray) -> tuple[Any, int, int]:
+    """A rolling hash continued from `previous`; also the least of tokens and 0, and the largest."""
+    key, least, largest = np.uint64(previous), 0, -1
     for token in tokens:
-        key = _mix(key, token)
-    return np.int64(key)  # type: ignore[return-value]
+        key, least, largest = _mix(key, token), min(least, token), max(largest, token)
+    return np.int64(key), least, largest
 
 
-@_kernel((_I64, _I64, _I64, _I64))
-def uniform(seed: int, history: int, stream: int, index: int) -> float:
-    """A number in (0, 1) that depends on these four and nothing else."""
-    key = _mix(_mix(_mix(np.uint64(0), seed), history), stream)
-    return (np.int64(_mix(key, index) >> np.uint64(12)) + 0.5) * 2.0**-52
+@_kernel((_I64, _I64, _I64))
+def coin(seed: int, history: int, index: int) -> float:
+    """A uniform number for the index-th toss of a step, apart from the tokens' noise."""
+    return _unit(_mix(_mix(_mix(_mix(np.uint64(0), seed), history), 2), index))
 
 
 @_kernel(*[(logits, _IDS, _DOUBLES, _F64, _F64, _I64, _I64) for logits in _LOGITS])
@@ -171,25 +201,37 @@ def gumbel_argmax(
     seed: int,
     history: int,
 ) -> int:
-    """The id with the largest x − ln(−ln(1 − u)), for log-weight x and u from stream 0.
+    """The id with the largest log-probability plus Gumbel noise −ln E: the least E / weight.
 
-    Since −ln(1 − u) ≥ u, a token can beat the best so far only if u < exp(x − best). That test,
-    with the block's peak for x, spares nearly every logarithm and changes no result.
+    The E are independent unit exponentials, built from the top down. Each group of 128 ids draws
+    its minimum, which is Exp(128), and which id has it; every other id adds an Exp(1) of its own.
+    An exponential −ln(1 − u) is at least u, so one hash can prove that a whole group loses.
     """
-    best, winner, scale = -np.inf, 0, 1 / temperature
-    for b in range(len(peaks)):
-        peak = (peaks[b] - top) * scale
-        if peak < -42:  # Noise spans less than 41, so the likeliest token beats the whole block.
-            continue
-        bound = 1.001 * math.exp(peak - best)
-        for i in range(b * BLOCK, min((b + 1) * BLOCK, len(values))):
-            token = ids[np.uint64(i)] if len(ids) else i
-            u = uniform(seed, history, 0, token)
-            if u < bound:
-                score = (values[i] - top) * scale - math.log(-math.log1p(-u))
-                if score > best:
+    step = _mix(_mix(np.uint64(0), seed), history)
+    group_key, token_key = _mix(step, 0), _mix(step, 1)
+    best, winner, scale = np.inf, 0, 1 / temperature
+    for b, heaviest in enumerate(weights(peaks, top, temperature)):
+        i, end = b * BLOCK, min((b + 1) * BLOCK, len(values))
+        group, bits, least = -1, np.uint64(0), 0.0
+        while i < end:
+            token = ids[i] if len(ids) else i
+            i += 1
+            bound = 1.001 * best * heaviest  # An E above this loses, rounding allowed for.
+            if token // _GROUP != group:
+                bits = _mix(group_key, token // _GROUP)
+                if not _unit(bits) < bound * _GROUP:
+                    following = (token // _GROUP + 1) * _GROUP
+                    while len(ids) and i < end and ids[i] < following:
+                        i += 1
+                    i = i if len(ids) else following
+                    continue
+                group, least = token // _GROUP, -math.log1p(-_unit(bits)) / _GROUP
+            first = token % _GROUP == np.int64(bits % np.uint64(_GROUP))
+            u = 0.0 if first else _unit(_mix(token_key, token))
+            if least + u < bound:
+                score = (least - math.log1p(-u)) / _exp((values[i - 1] - top) * scale)
+                if score < best:
                     best, winner = score, token
-                    bound = 1.001 * math.exp(peak - best)
     return winner
 
 

@@ -70,7 +70,7 @@ def penalties(
     if not len(window) or (repeat, presence_penalty, frequency_penalty) == (1, 0, 0):
         return c
     if counts == "generated":
-        # Starting the tally with the generated tokens lines its ids up with their own tally.
+        # Ids come in order of first sight, so read backwards the two tallies line up.
         ids, _ = kernels().tally(np.ascontiguousarray(window[::-1]), c.vocab_size)
         _, own = kernels().tally(np.ascontiguousarray(history.generated[::-1]), c.vocab_size)
         seen = np.pad(own, (0, len(ids) - len(own)))
