@@ -1,0 +1,175 @@
+import json
+import math
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.support import ROOT
+from workbench.files.presets import parse_preset
+
+LOGITS = np.random.default_rng(0).normal(0, 2, 80)
+TAVERN = {
+    "temp": 1.5,
+    "min_p": 0.1,
+    "top_k": 0,
+    "top_p": 1,
+    "rep_pen": 1,
+    "rep_pen_slope": 1,
+    "dry_sequence_breakers": '["\\n", ":"]',
+    "logit_bias": [],
+    "sampler_priority": ["temperature", "top_k", "min_p"],
+    "samplers": ["top_k", "tfs_z", "min_p", "temperature"],
+    "sampler_order": [6, 2, 5, 0, 1, 3, 4],
+}
+
+
+def read(fields, name="preset.json", engine=None):
+    return parse_preset(json.dumps(fields), name, engine)
+
+
+def names(preset):
+    return [stage.name for stage in preset.sampler.stages]
+
+
+def statuses(preset):
+    return {field.name: field.status for field in preset.fields}
+
+
+def test_generation_config_implies_greedy_and_the_top_50():
+    greedy = read({"temperature": 0.7}, "generation_config.json")
+    assert greedy.sampler.probs(LOGITS).max() == 1
+    assert statuses(greedy) == {
+        "temperature": "unsupported",
+        "do_sample": "defaulted",
+        "top_k": "defaulted",
+    }
+    sampled = read({"do_sample": True, "suppress_tokens": [3], "num_beams": 4, "length_penalty": 1})
+    assert np.count_nonzero(sampled.sampler.probs(LOGITS)) == 50
+    assert sampled.sampler.settings["logit_bias"] == {3: -math.inf}
+    assert list(sampled.lost) == ["num_beams"]
+
+
+@pytest.mark.parametrize("dress", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
+def test_a_modelfile(dress):
+    text = '''# A comment
+from llama3
+SYSTEM """Be brief.
+PARAMETER temperature 9
+"""
+parameter\tTemperature  0
+PARAMETER stop "<|end|>"
+PARAMETER stop User:
+PARAMETER num_predict -1
+PARAMETER mirostat 2
+'''
+    preset = parse_preset(dress(text), "mine")
+    assert preset.sampler == wb.Sampler("ollama", temperature=0, top_k=40, top_p=0.9)
+    assert preset.options == {"stop": ["<|end|>", "User:"]}
+    assert preset.system == "Be brief.\nPARAMETER temperature 9\n"
+    assert list(preset.lost) == ["mirostat"]
+
+
+def test_a_llama_cpp_command_line_equals_its_request():
+    command = parse_preset(
+        "./llama-cli -m x.gguf --jinja --temp=1.2 --top-k -1 --typical 0.9 -n 9 \\\n"
+        " --samplers 'temperature;typ_p;top_p' -l 5-inf -l 6+1.5 -p 'a # b' # --top-p 0.1"
+    )
+    fields = {"temperature": 1.2, "top_k": 0, "typical_p": 0.9, "n_predict": 9}
+    request = read(
+        fields
+        | {"logit_bias": [[5, False], [6, 1.5]], "samplers": ["temperature", "typ_p", "top_p"]}
+    )
+    assert command.sampler == request.sampler
+    assert names(command) == ["logit_bias", "temperature", "typical", "top_p"]
+    assert command.options == request.options == {"max_tokens": 9}
+    assert statuses(command)["top_p"] == "defaulted"
+    assert "min_p" not in command.sampler.settings
+    assert names(parse_preset("--sampling-seq tk")) == ["temperature", "top_k"]
+
+
+def test_an_openai_request_asks_for_the_engine_only_where_it_matters():
+    request = {"model": "m", "messages": [], "temperature": 0.7}
+    assert read(request).sampler == wb.Sampler(temperature=0.7)
+    with pytest.raises(wb.WorkbenchError, match=r"temperature and top_p\. Pass engine="):
+        read(request | {"top_p": 0.9})
+    assert read(request, engine="llama.cpp").sampler.settings["min_p"] == 0.05
+
+
+def test_tgi_translates_an_openai_request():
+    request = {"messages": [], "temperature": 0, "presence_penalty": -0.5}
+    assert read(request, engine="tgi").sampler.settings["repeat_penalty"] == 1.5
+    assert read(request, engine="tgi").sampler.probs(LOGITS).max() == 1
+    np.testing.assert_allclose(
+        read(request | {"top_p": 0.9}, engine="tgi").sampler.probs(LOGITS),
+        wb.Sampler(top_p=0.9).probs(LOGITS),
+    )
+
+
+def test_webui_units_order_and_window():
+    text = "eta_cutoff: 3\nTemperature: 2\ntemperature_last: true\nrepetition_penalty: 1.1\n"
+    preset = parse_preset(text, "p.yaml")
+    assert names(preset) == ["penalties", "eta", "temperature"]
+    assert preset.sampler.settings["eta_cutoff"] == 3e-4
+    assert preset.sampler.settings["repeat_last_n"] == 1024
+    everything = parse_preset(text + "repetition_penalty_range: 0", "p.yaml")
+    assert everything.sampler.settings["repeat_last_n"] == -1
+
+
+def test_webui_dynamic_temperature():
+    text = "dynamic_temperature: true\ndynatemp_low: 0.5\ndynatemp_high: 1.5\n"
+    np.testing.assert_allclose(
+        parse_preset(text).sampler.probs(LOGITS), wb.Sampler(dynatemp_range=0.5).probs(LOGITS)
+    )
+
+
+@pytest.mark.parametrize(
+    ("engine", "first"),
+    [("transformers", "temperature"), ("llama.cpp", "min_p"), ("koboldcpp", "min_p")],
+)
+def test_sillytavern_follows_the_back_ends_own_order_field(engine, first):
+    preset = read(TAVERN, engine=engine)
+    assert next(name for name in names(preset) if name in ("temperature", "min_p")) == first
+    assert statuses(preset).keys() >= TAVERN.keys()
+    assert not preset.lost
+
+
+def test_a_models_defaults_beat_those_that_the_engine_implies():
+    model = wb.tiny()
+    model.generation_config = {"top_k": 7, "temperature": 0.1}
+    sampler = wb.Sampler.for_model(model, parse_preset("PARAMETER temperature 0.5"))
+    assert sampler.settings.items() >= {"temperature": 0.5, "top_k": 7, "top_p": 0.9}.items()
+
+
+def test_a_misspelt_field_is_reported_as_text():
+    preset = parse_preset("top_p: 0.5\ntemprature: <b>", "p.yaml")
+    assert "Did you mean 'temperature'" in preset.lost["temprature"]
+    assert "&lt;b&gt;" in preset._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("p.json", json.dumps(TAVERN), "engine="),
+        ("p.json", "[1]", "names with values"),
+        ("p.json", '{"do_sample": true, "top_p": 7}', "top_p must be"),
+        ("p.json", '{"colour": "red"}', "no sampling setting"),
+        ("p.json", '{"repeat_penalty": 1.1, "repetition_penalty": 1.2}', "disagree"),
+        ("p.yaml", "a: &x [1]\nb: *x", "alias"),
+        ("p.yaml", "top_p: 0,9", "top_p must be"),
+        ("Modelfile", 'FROM x\nSYSTEM """open', "Line 2"),
+        ("run.sh", "llama-cli --samplers 'top_k;top_q'", "top_q"),
+        ("notes.txt", "Dear diary", "no sampling setting"),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_a_bad_preset_is_named(name, text, message):
+    with pytest.raises(wb.WorkbenchError, match=f"{name}: .*{message}"):
+        parse_preset(text, name)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "data/presets").iterdir()), ids=lambda p: p.name)
+def test_bundled_presets_lose_nothing(path):
+    preset = wb.load_preset(path)
+    assert not preset.lost
+    assert "applied" in set(preset.to_frame()["status"])

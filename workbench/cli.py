@@ -1,0 +1,180 @@
+"""The `workbench` command. Each subcommand imports what it needs, so that help is instant."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import workbench as wb
+from workbench.atomic import write_text
+from workbench.bundled import copy_bundled
+from workbench.errors import WorkbenchError, suggestion
+from workbench.sampling.catalogue import SETTINGS, STAGES
+from workbench.sampling.engines import ENGINES
+from workbench.sampling.setting import Setting
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_FOLDER = "~/workbench-lab"
+_RUN_OPTIONS = ("max_tokens", "seed", "stop", "chat", "think")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    parser = _parser()
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        flags = [_flag(name) for name in vars(args) if name != "run"]
+        parser.error(f"Unknown argument {unknown[0]}. {suggestion(unknown[0], flags)}")
+    try:
+        return args.run(args)
+    except WorkbenchError as error:
+        print(f"workbench: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("workbench", description=wb.__doc__.split("\n")[0])
+    parser.add_argument("--version", action="version", version=wb.__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    lab = commands.add_parser("lab", help="open the notebooks in JupyterLab")
+    lab.set_defaults(run=_lab)
+    lab.add_argument(
+        "folder",
+        nargs="?",
+        default=DEFAULT_FOLDER,
+        help="where your copies live; none is ever overwritten (default: %(default)s)",
+    )
+    lab.add_argument("--port", type=int, help="listen on this port of 127.0.0.1")
+    lab.add_argument("--no-browser", action="store_true", help="only print the address")
+
+    trace = commands.add_parser(
+        "trace",
+        help="generate, and show why each token was chosen",
+        usage="%(prog)s PROMPT [options] [sampler flags]",
+    )
+    trace.set_defaults(run=_trace)
+    _add_trace_arguments(trace)
+
+    sweep = commands.add_parser("sweep", help="run the sweep that a file describes")
+    sweep.set_defaults(run=_sweep)
+    sweep.add_argument("file", help="see data/sweeps for an example")
+    sweep.add_argument("--csv", metavar="FILE", help="also write a row for each run")
+    return parser
+
+
+def _add_trace_arguments(parser: argparse.ArgumentParser) -> None:
+    add, switch = parser.add_argument, argparse.BooleanOptionalAction
+    add("prompt", metavar="PROMPT", help="a user turn, if the model has a chat template")
+    add("--model", default=DEFAULT_MODEL, help="hub id, folder or tiny:NAME (default: %(default)s)")
+    add("--preset", metavar="FILE", help="a preset to start from; flags override it")
+    add("--engine", metavar="NAME", help=f"sample as one of {', '.join(ENGINES)}")
+    add("--max-tokens", type=int, metavar="N", help="default: the preset's, or 256")
+    add("--seed", type=int, metavar="N", help="default: a fresh one, which is shown")
+    add("--stop", action="append", metavar="TEXT", help="end at this text; repeatable")
+    add("--chat", action=switch, help="apply the chat template")
+    add("--think", action=switch, help="let a reasoning model think")
+    add("--kernels", action=switch, default=True, help="on a CPU, use the fast kernels")
+    add("--html", metavar="FILE", help="write the trace as a web page")
+    add("--save", metavar="FILE", help="write the trace for wb.load_trace")
+    declared = set()
+    for stage in STAGES.values():
+        group = parser.add_argument_group(stage.name)
+        for name, setting in stage.settings.items():
+            if name not in declared:
+                declared.add(name)
+                text = setting.help.replace("%", "%%")
+                group.add_argument(_flag(name), help=text, **_flag_options(setting))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _flag_options(setting: Setting) -> dict[str, Any]:
+    if setting.kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if setting.parse:
+        return {"type": json.loads, "metavar": "JSON"}
+    return {"type": setting.kind, "metavar": "N" if setting.kind is int else "X"}
+
+
+def _lab(args: argparse.Namespace) -> int:
+    home = Path(args.folder).expanduser().resolve()
+    added = copy_bundled(home)
+    print(f"Your notebooks are in {home} ({len(added)} new files).", flush=True)
+    command = [
+        *(sys.executable, "-m", "jupyterlab", "--ip=127.0.0.1", f"--ServerApp.root_dir={home}"),
+        "--LabApp.default_url=/lab/tree/notebooks/01-tour.ipynb",
+        *["--no-browser"] * args.no_browser,
+        *[f"--port={args.port}"] * (args.port is not None),
+        *["--allow-root"] * (os.geteuid() == 0),  # In a container there is often no other user.
+    ]
+    os.execv(sys.executable, command)
+
+
+def _trace(args: argparse.Namespace) -> int:
+    from workbench.views.terminal import trace_text
+    from workbench.views.theme import printable
+    from workbench.views.trace import trace_page
+
+    # Whatever can be refused without the model is refused before it loads.
+    settings = {k: SETTINGS[k].check(v) for k in SETTINGS if (v := getattr(args, k)) is not None}
+    _check_outputs(args.html, args.save)
+    options = {name: value for name in _RUN_OPTIONS if (value := getattr(args, name)) is not None}
+    prompt, engine, preset = args.prompt, args.engine, None
+    if args.preset:
+        preset, engine = wb.load_preset(args.preset, engine), None
+        options = preset.options | options
+        for name, reason in preset.lost.items():
+            print(f"{preset.name}: {name} is unsupported: {reason}", file=sys.stderr)
+        if preset.system and args.chat is not False:
+            turns = {"system": preset.system, "user": prompt}
+            prompt = [{"role": role, "content": text} for role, text in turns.items()]
+
+    source, _, architecture = args.model.partition(":")
+    is_tiny = source == "tiny" and architecture
+    model = (wb.tiny if is_tiny else wb.load)(
+        architecture if is_tiny else args.model, kernels=args.kernels
+    )
+    sampler = wb.Sampler.for_model(model, preset, engine, args.think, **settings)
+    run = wb.stream(model, prompt, sampler, **options)
+    try:
+        for update in run:
+            print(printable(update.text, keep="\n\t\u200c\u200d"), end="", flush=True)
+    except KeyboardInterrupt:
+        run.cancel()
+    trace = run.result()
+    if args.save:
+        trace.save(args.save)
+    if args.html:
+        write_text(args.html, trace_page(trace))
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    print(f"\n\n{trace_text(trace, colour)}")
+    return 0
+
+
+def _check_outputs(*paths: str | None) -> None:
+    """A run must not be lost to a mistyped path."""
+    for path in filter(None, paths):
+        target = Path(path).expanduser()
+        if target.is_dir() or not os.access(target.parent, os.W_OK):
+            raise WorkbenchError(f"Cannot write {path}. Choose a file in a writable folder.")
+
+
+def _sweep(args: argparse.Namespace) -> int:
+    from workbench.experiments.sweep_file import run_sweep_file
+
+    _check_outputs(args.csv)
+    results = run_sweep_file(args.file)
+    print(results)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
