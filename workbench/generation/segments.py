@@ -189,6 +189,7 @@ class Segmenter:
         self._decoded = 0
         self._token_starts: list[int] = []  # In characters.
         self._pieces: list[Piece] = []
+        self._taken = 0
         self._events: list[Event] = []
 
     @property
@@ -211,6 +212,11 @@ class Segmenter:
     def close(self) -> list[Event]:
         """The events still held back when the run ends."""
         return self._feed(b"", final=True)
+
+    def take_text(self) -> str:
+        """What the transcript's text has gained since the last call."""
+        fresh, self._taken = self._pieces[self._taken :], len(self._pieces)
+        return "".join(piece.text for piece in fresh)
 
     def transcript(self) -> Transcript:
         """The run so far, closed. A token belongs to the segment in which it begins."""

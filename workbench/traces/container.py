@@ -23,12 +23,9 @@ FORMAT = "mlx-workbench-trace"
 VERSION = "1"
 
 
-def write(
-    path: PathLike, description: str, arrays: Mapping[str, np.ndarray], rows: Sequence[Row]
-) -> None:
+def write(path: PathLike, arrays: Mapping[str, np.ndarray], rows: Sequence[Row]) -> None:
     """Write the file atomically."""
-    metadata = {"format": FORMAT, "version": VERSION, "trace": description}
-    header: dict[str, object] = {"__metadata__": metadata}
+    header: dict[str, object] = {"__metadata__": {"format": FORMAT, "version": VERSION}}
     small = dict(sorted(arrays.items(), key=lambda item: -item[1].itemsize))
     width = rows[0].nbytes // 4 if rows else 0
     layout = [("logits", "F32", [len(rows), width], len(rows) * width * 4)]
@@ -54,13 +51,12 @@ def write(
         file.write(struct.pack("<I", checksum))
 
 
-def read(path: PathLike, budget: int) -> tuple[str, dict[str, np.ndarray], list[Row]]:
+def read(path: PathLike, budget: int) -> tuple[dict[str, np.ndarray], list[Row]]:
     """What `write` was given. The rows are copies, so the file is free to change afterwards."""
     try:
         source = Path(path).expanduser()
         with source.open("rb") as file, safe_open(source, "np") as tensors:
-            metadata = tensors.metadata() or {}
-            _check_identity(path, metadata)
+            _check_identity(path, tensors.metadata() or {})
             count, width = tensors.get_slice("logits").get_shape()
             if count and not width:
                 raise ValueError("its logits are empty")
@@ -75,7 +71,7 @@ def read(path: PathLike, budget: int) -> tuple[str, dict[str, np.ndarray], list[
             if struct.pack("<I", zlib.crc32(rest[:-4], checksum)) != rest[-4:]:
                 raise ValueError("its checksum does not match")
             names = set(tensors.keys()) - {"logits", "checksum"}
-            return metadata["trace"], {name: tensors.get_tensor(name) for name in names}, rows
+            return {name: tensors.get_tensor(name) for name in names}, rows
     except OSError as error:
         raise WorkbenchError(
             f"Cannot read {path}: {error.strerror or error}. Give a file written by trace.save()."

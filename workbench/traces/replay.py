@@ -1,0 +1,192 @@
+"""Another sampler over a trace's own logits and noise: exact, and with no model."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from workbench.errors import WorkbenchError, whole_number
+from workbench.sampling.constraint import Constraint
+from workbench.sampling.draw import Draw
+from workbench.sampling.explanation import Explanation
+from workbench.sampling.sampler import Sampler
+from workbench.traces.tape import Player
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from workbench.traces.trace import Trace
+
+
+class Replay:
+    """What `sampler` would do at each step of `trace`, worked out when asked for.
+
+    Up to and including `diverges_at`, that is what generating with it and the same seed does.
+    Later steps are conditional on the old text, which the new sampler would not have written.
+    """
+
+    def __init__(self, trace: "Trace", sampler: Sampler, constraints: bool = True) -> None:
+        if not isinstance(sampler, Sampler):
+            raise WorkbenchError(
+                f"replay takes a Sampler, not {sampler!r}. Try wb.Sampler(temperature=1.2)."
+            )
+        self.trace = trace
+        self.sampler = with_constraints(sampler, trace.sampler) if constraints else sampler
+        self._length = len(trace)
+        self._player = Player(trace.tape, self.sampler)
+        self.scanned = 0  # Steps known to be unchanged.
+        self._diverged = False
+        # Refuse now what could never be answered.
+        self._player.state(0)
+        for step in trace.unrecorded()[:1]:
+            trace.logits(step)
+
+    def scan(self, steps: int) -> bool:
+        """Look at up to `steps` more steps. True once `diverges_at` is known."""
+        for index in range(
+            self.scanned, min(self.scanned + whole_number("steps", steps), len(self))
+        ):
+            if self._diverged or self[index].changed:
+                self._diverged = True
+                break
+            self.scanned = index + 1
+        return self._diverged or self.scanned == len(self)
+
+    @property
+    def diverges_at(self) -> int | None:
+        """The first step at which the text would change; None if it would not."""
+        self.scan(len(self))
+        return self.scanned if self._diverged else None
+
+    @property
+    def impossible(self) -> list[int]:
+        """The steps whose token this sampler could not produce under any seed."""
+        return [step.index for step in self if not step.possible]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row per step: the old token and its probability, and what would be drawn instead."""
+        import pandas as pd
+
+        names = ["old_token", "old_text", "token", "text", "final_prob", "survivors"]
+        names += ["changed", "pinned", "conditional"]
+        rows = [[step.index, *(getattr(step, name) for name in names)] for step in self]
+        return pd.DataFrame(rows, columns=["step", *names])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> "ReplayStep":
+        index = step_index(index, len(self))
+        return ReplayStep(self, index, self._player.draw(index))
+
+    def __iter__(self) -> Iterator["ReplayStep"]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        at = self.diverges_at
+        verdict = "the text does not change" if at is None else f"the text changes at step {at}"
+        return f"<Replay under {self.sampler!r}: {verdict}>"
+
+    def _repr_html_(self) -> str:
+        from workbench.views.trace import replay_html
+
+        return replay_html(self)
+
+
+class ReplayStep:
+    """One step of a replay: `token` is drawn now, where the trace has `old_token`."""
+
+    def __init__(self, replay: Replay, index: int, draw: Draw) -> None:
+        self.replay = replay
+        self.index = index
+        self.draw = draw
+        self._record = replay.trace.tape.records[index]
+        self.token = draw.token
+        self.old_token = self._record.token
+
+    @property
+    def text(self) -> str:
+        """The text of `token`."""
+        return self.replay.trace.tape.label(self.token)
+
+    @property
+    def old_text(self) -> str:
+        """The text of `old_token`."""
+        return self.replay.trace.tape.label(self.old_token)
+
+    @property
+    def final_prob(self) -> float:
+        """The old token's probability under the new sampler."""
+        return self.draw.prob(self.old_token)
+
+    @property
+    def possible(self) -> bool:
+        """Whether the old token survives the new sampler."""
+        return self.old_token in self.draw.ids
+
+    @property
+    def survivors(self) -> int:
+        """How many tokens the new sampler left."""
+        return len(self.draw.path[-1])
+
+    @cached_property
+    def pinned(self) -> bool:
+        """Whether the user chose the old token, so that no sampler changes it.
+
+        That is a forced or given token, or one that a branch kept from its parent although the
+        branch's own sampler would draw another.
+        """
+        trace = self.replay.trace
+        if self._record.origin in ("forced", "given"):
+            return True
+        if self._record.sampler == trace.sampler or not trace.sampler.runnable:
+            return False
+        return trace.player(trace.sampler).draw(self.index).token != self.old_token
+
+    @property
+    def changed(self) -> bool:
+        """Whether the text would differ here."""
+        return self.token != self.old_token and not self.pinned
+
+    @property
+    def conditional(self) -> bool:
+        """Whether this step comes after the divergence, and so assumes the old text."""
+        self.replay.scan(max(self.index - self.replay.scanned, 0))
+        return self.replay.scanned < self.index
+
+    @property
+    def explanation(self) -> Explanation:
+        """The new sampler's account of this step."""
+        return self.draw.explain()
+
+    def __repr__(self) -> str:
+        change = f"becomes {self.text!r}" if self.changed else "stays"
+        given = ", given the old text" if self.conditional else ""
+        return f"<Step {self.index}: {self.old_text!r} {change}{given}>"
+
+    def _repr_html_(self) -> str:
+        from workbench.views.step import explanation_html
+
+        return explanation_html(self.explanation)
+
+
+def with_constraints(sampler: Sampler, original: Sampler) -> Sampler:
+    """`sampler` behind the grammar and thinking budget of `original`, unless it has its own."""
+    own = {stage.name for stage in sampler.stages}
+    for stage in reversed(original.stages):
+        if isinstance(stage, Constraint) and stage.name not in own:
+            sampler = sampler.with_stage(stage)
+    return sampler
+
+
+def step_index(index: object, length: int) -> int:
+    """A step's number, counted from the end if negative."""
+    if not length:
+        raise NoSuchStep(f"There is no step {index!r}: the trace is empty.")
+    try:
+        return whole_number("step", index, -length, length - 1) % length
+    except WorkbenchError as error:
+        raise NoSuchStep(*error.args) from None
+
+
+class NoSuchStep(WorkbenchError, IndexError):
+    """Bad input, and also what a sequence is expected to raise."""

@@ -1,0 +1,128 @@
+"""One token of a trace, and why it was chosen."""
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench.sampling.explanation import Explanation
+from workbench.traces.summary import Alternative, Level, Summary, summarize
+from workbench.traces.tape import Record
+
+if TYPE_CHECKING:
+    from workbench.traces.trace import Trace
+
+
+class Step:
+    """One token. Entropy, surprise and distortion are in nats.
+
+    `origin` is "sampled", "drafted" (sampled, and guessed by a draft), "forced" (the first token
+    of a branch) or "given" (scored text). `drawn` is what `sampler` drew in any case, and
+    `final_prob` is the token's probability under it, averaged over XTC's coin.
+    """
+
+    def __init__(self, trace: "Trace", index: int) -> None:
+        self.trace = trace
+        self.index = index
+        self._record: Record = trace.tape.records[index]
+        self.token = self._record.token
+        self.drawn = self._record.drawn
+        self.origin = self._record.origin
+        self.sampler = self._record.sampler
+        self.seconds = self._record.seconds
+        self.final_prob = self._record.final_prob
+        self.survivors = self._record.survivors[-1]
+
+    @property
+    def text(self) -> str:
+        """The token's own text; a part of a character shows as escapes."""
+        return self.trace.tape.label(self.token)
+
+    @property
+    def segment(self) -> str | None:
+        """One of "text", "thinking", "tool_call", "stop" and "eos"; None until the run ends."""
+        transcript = self.trace.transcript
+        return transcript.segments[self.index] if transcript else None
+
+    @property
+    def logits(self) -> np.ndarray:
+        """The model's logits, read-only."""
+        return self.trace.tape.logits(self.index)
+
+    @property
+    def recorded(self) -> bool:
+        """Whether the logits were kept. Rank, entropy, alternatives and the funnel need them."""
+        return self._record.row is not None
+
+    @property
+    def explainable(self) -> bool:
+        """Whether `explanation` has the logits and the code that it needs."""
+        return self.recorded and self.sampler.runnable
+
+    @property
+    def explanation(self) -> Explanation:
+        """The full account, from running the sampler again and checking it against the record."""
+        return self.trace.player(self.sampler).draw(self.index).explain()
+
+    @property
+    def surprise(self) -> float:
+        """−ln of `raw_prob`."""
+        return (self._record.costs or self._summary.costs).surprise
+
+    @property
+    def raw_prob(self) -> float:
+        """The token's probability under the model, before any stage."""
+        return math.exp(-self.surprise)
+
+    @property
+    def distortion(self) -> float:
+        """KL(final ‖ raw): how far the sampler moved the distribution."""
+        return (self._record.costs or self._summary.costs).distortion
+
+    @property
+    def rank(self) -> int:
+        """One more than the number of tokens that the model found likelier."""
+        return self._summary.rank
+
+    @property
+    def entropy(self) -> float:
+        """The entropy of the model's distribution."""
+        return self._summary.entropy
+
+    @property
+    def final_entropy(self) -> float:
+        """The entropy of the distribution that was drawn from."""
+        return self.funnel[-1].entropy if self.funnel else self.entropy
+
+    @property
+    def forced_by(self) -> str | None:
+        """The grammar or thinking budget that left no choice about this token's text."""
+        return self._summary.forced_by
+
+    @property
+    def alternatives(self) -> tuple[Alternative, ...]:
+        """This token and the leaders before and after the sampler, likeliest first."""
+        return self._summary.alternatives
+
+    @property
+    def funnel(self) -> tuple[Level, ...]:
+        """What each stage did. Unlike `explanation`, it needs no user's code."""
+        return self._summary.funnel
+
+    @property
+    def _summary(self) -> Summary:
+        if self._record.summary is None:
+            draw = self.trace.player(self.sampler).draw(self.index)
+            self._record.summary = summarize(draw, self.token)
+        return self._record.summary
+
+    def __repr__(self) -> str:
+        return (
+            f"<Step {self.index}: {self.text!r}, p = {self.raw_prob:.3g} raw and "
+            f"{self.final_prob:.3g} final, {self.survivors:,} left>"
+        )
+
+    def _repr_html_(self) -> str:
+        from workbench.views.step import step_html
+
+        return step_html(self)
