@@ -1,0 +1,230 @@
+import gc
+import weakref
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.generation.support import (
+    GREEDY,
+    WARM,
+    Counter,
+    assert_true_to_a_fresh_pass,
+    fail_when,
+    finish,
+    tiny,
+)
+from workbench.caching.context import CHUNK
+
+
+def shapes_of(monkeypatch, model):
+    """The shape of each forward pass from now on."""
+    wb.generate_batch(model, [wb.Request([n], GREEDY, max_tokens=2) for n in (1, 2)])
+    shapes = []
+    fail_when(monkeypatch, model, lambda ids: shapes.append(ids.shape), None)
+    return shapes
+
+
+@pytest.mark.parametrize("architecture", ["llama", "nemotron_h", "llama4"])
+def test_only_distinct_positions_go_through_the_model(architecture):
+    model = wb.tiny(architecture)
+    samplers = [
+        wb.Sampler(temperature=0.01 * t, top_k=k) for t in range(1, 17) for k in (1, 2, 3, 9)
+    ]
+    requests = [wb.Request("A prompt", s, max_tokens=32, seed=0, record=False) for s in samplers]
+    traces = wb.generate_batch(model, requests)
+    distinct = {tuple(trace.tokens[:n]) for trace in traces for n in range(1, 32)}
+    assert 31 < len(distinct) < 31 * 64
+    assert model.tokens_processed == len("A prompt") + len(distinct)
+    for trace in traces[::9]:
+        assert_true_to_a_fresh_pass(model, trace)
+
+
+def test_rows_of_unequal_length_share_each_step(monkeypatch):
+    model = tiny()
+    shapes = shapes_of(monkeypatch, model)
+    wb.generate_batch(model, [wb.Request([n] * n, WARM, max_tokens=n) for n in (2, 3, 5)])
+    assert shapes == [(1, 2), (1, 3), (1, 5), (3, 1), (2, 1), (1, 1), (1, 1)]
+
+
+def test_the_budget_makes_rows_wait_and_their_prompt_is_read_once(monkeypatch):
+    model, prompt = tiny(), "x" * 40
+    shapes = shapes_of(monkeypatch, model)
+    encodings, encode = [], model.encode
+    monkeypatch.setattr(model, "encode", lambda *a, **k: encodings.append(a) or encode(*a, **k))
+    row_bytes = 50 * 2 * 2 * 32 * 4 + 256 * 4  # Two layers' keys and values, and logits.
+    requests = [wb.Request(prompt, WARM, max_tokens=10, seed=seed) for seed in range(10)]
+    traces = wb.generate_batch(model, requests, max_bytes=3 * row_bytes)
+    assert max(rows for rows, _ in shapes) == 3
+    assert [length for _, length in shapes if length > 1] == [40]
+    assert len(encodings) == 1
+    phases = traces.timeline.to_frame().groupby("row").phase.agg(list)
+    assert phases[0] == ["waiting", "prefilling", "decoding"]
+    assert phases[9] == ["waiting", "prefilling", "waiting", "decoding"]
+    assert [t.tokens for t in traces] == [t.tokens for t in wb.generate_batch(model, requests)]
+
+
+def test_a_row_larger_than_the_budget_runs_alone():
+    requests = [wb.Request(text, WARM, max_tokens=3) for text in "abc"]
+    traces = wb.generate_batch(tiny(), requests, max_bytes=0)
+    assert [len(trace) for trace in traces] == [3, 3, 3]
+    assert {width.rows for width in traces.timeline.widths} == {1}
+
+
+def test_a_prompt_reuses_what_it_shares_with_the_one_before():
+    model = tiny()
+    with Counter(model) as used:
+        requests = [wb.Request("system: " + end, WARM, max_tokens=1) for end in ("ab", "cd", "")]
+        traces = wb.generate_batch(model, requests)
+    assert used.tokens == 10 + 2 + 1
+    for trace in traces:
+        assert_true_to_a_fresh_pass(model, trace)
+
+
+def test_decoding_goes_on_beside_a_long_prefill(monkeypatch):
+    model = tiny()
+    shapes = shapes_of(monkeypatch, model)
+    batcher = wb.Batcher(model)
+    short = batcher.add(wb.Request("a", WARM, max_tokens=50))
+    long = batcher.add(wb.Request("b" * (5 * CHUNK), WARM, max_tokens=2))
+    while not long.trace.tokens:
+        before = len(shapes)
+        batcher.step()
+        assert len(shapes) == before + 1
+    assert max(length for _, length in shapes) == CHUNK
+    assert len(short.trace) == 3
+
+
+def test_cancelling_at_each_phase_leaves_the_others_alone():
+    model = tiny("qwen3_5")
+    batcher = wb.Batcher(model)
+    prompts = ["one", "one", "two", "p" * (3 * CHUNK), "waits"]
+    runs = [batcher.add(wb.Request(prompt, WARM, max_tokens=9, seed=1)) for prompt in prompts]
+    while len(runs[0].trace) < 2:
+        batcher.step()
+    for index in (1, 3, 4):
+        runs[index].cancel()
+    finish(batcher)
+    assert [len(run.trace) for run in runs] == [9, 2, 9, 0, 0]
+    assert [run.trace.finish_reason == "cancelled" for run in runs] == [0, 1, 0, 1, 1]
+    for run in runs:
+        assert_true_to_a_fresh_pass(model, run.trace)
+
+
+def test_each_kind_of_failure_stays_on_its_row(monkeypatch):
+    @wb.stage
+    def breaks(candidates, history):
+        if len(history.generated) == 3:
+            raise KeyError("mine")
+        return candidates
+
+    model = tiny("falcon_h1")
+    safe = WARM.replace(logit_bias={255: -np.inf})
+    shapes_of(monkeypatch, model)
+    fail_when(monkeypatch, model, lambda ids: 255 in ids, RuntimeError("in the network"))
+    rows = [
+        ("good", safe),
+        ([9999], safe),
+        ("", safe),
+        ("good", safe.with_stage(breaks)),
+        ([1, 255], safe),
+        ("late", wb.Sampler(logit_bias={255: 100.0}).with_stage(delayed(255, 4))),
+        ("also good", safe),
+    ]
+    traces = wb.generate_batch(model, [wb.Request(*row, max_tokens=8, seed=0) for row in rows])
+    assert [len(trace) for trace in traces] == [8, 0, 0, 3, 0, 5, 8]
+    causes = ["9999", "empty", "KeyError", "in the network", "in the network"]
+    for trace, cause in zip(traces[1:6], causes, strict=True):
+        assert trace.finish_reason == "error"
+        assert cause in trace.error
+    for trace in (traces[0], traces[6]):
+        assert_true_to_a_fresh_pass(model, trace)
+
+
+def delayed(token, steps):
+    """A stage that holds `token` back for so many steps."""
+    return wb.stage(lambda c, history: c if len(history.generated) >= steps else c.ids != token)
+
+
+def test_an_interrupt_returns_the_tokens_so_far(monkeypatch):
+    model = tiny()
+    shapes = shapes_of(monkeypatch, model)
+    fail_when(monkeypatch, model, lambda _: len(shapes) == 5, KeyboardInterrupt())
+    traces = wb.generate_batch(model, [wb.Request(text, WARM) for text in "ab"])
+    assert [(len(trace), trace.finish_reason) for trace in traces] == [(3, "interrupted")] * 2
+    assert traces[0].text == model.vocabulary.decode(traces[0].tokens)
+
+
+@pytest.mark.parametrize("policy", ["q4", "window8+sinks2", "keynorm10"])
+def test_lossy_rows_run_beside_exact_ones_as_they_would_alone(policy):
+    model = tiny()
+    options = [
+        {"seed": seed, "cache_policy": lossy, "draft": draft, "max_tokens": 16}
+        for seed, draft in ((0, None), (1, None), (1, model))
+        for lossy in (policy, None)
+    ]
+    traces = wb.generate_batch(model, [wb.Request("the same prompt", WARM, **o) for o in options])
+    for trace, option in zip(traces, options, strict=True):
+        context = wb.Context(model, policy=option["cache_policy"])
+        alone = wb.generate(model, "the same prompt", WARM, **option | {"draft": None})
+        assert trace.tokens == alone.tokens
+        last = context.extend(trace.prompt_tokens + trace.tokens[:-1])
+        np.testing.assert_allclose(trace.logits(15), last, atol=1e-3)
+    assert not np.allclose(traces[0].logits(0), traces[1].logits(0), atol=1e-3)
+
+
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"bits": 4}])
+@pytest.mark.parametrize("kernels", [True, False])
+def test_narrow_weights_are_batched_too(monkeypatch, kernels, options):
+    model = wb.tiny("gemma3_text", kernels=kernels, **options)
+    shapes = shapes_of(monkeypatch, model)
+    requests = [wb.Request(text, WARM, max_tokens=12, seed=0) for text in ("a", "a longer one")]
+    for trace in wb.generate_batch(model, requests):
+        alone = wb.Context(model).extend(trace.prompt_tokens + trace.tokens[:-1])
+        np.testing.assert_allclose(trace.logits(11), alone, atol=0.1 * alone.std())
+    assert (2, 1) in shapes
+
+
+def test_batched_rows_fill_the_prefix_cache():
+    model, cache = tiny("qwen3_next"), wb.PrefixCache()
+    requests = [wb.Request(text, WARM, max_tokens=n) for text, n in (("one", 5), ("two", 9))]
+    for first in wb.generate_batch(model, requests, prefix_cache=cache):
+        prompt = [*first.prompt_tokens, *first.tokens, 7]
+        with Counter(model) as used:
+            trace = wb.generate(model, prompt, WARM, max_tokens=1, prefix_cache=cache)
+        assert used.tokens == 2
+        assert trace.reuse.reused == len(prompt) - 2
+        assert_true_to_a_fresh_pass(model, trace)
+
+
+def test_a_batcher_lets_go_of_finished_rows():
+    batcher = wb.Batcher(tiny())
+    traces = [weakref.ref(batcher.add(wb.Request(p, WARM, max_tokens=2)).trace) for p in "aab"]
+    batcher.add(wb.Request("c", WARM))
+    for _ in range(5):
+        batcher.step()
+    gc.collect()
+    assert batcher.busy
+    assert [trace() for trace in traces] == [None] * 3
+
+
+def test_the_timeline_has_no_gaps():
+    requests = [wb.Request("ab", WARM, max_tokens=n, seed=0) for n in (0, 2, 4)]
+    timeline = wb.generate_batch(tiny(), requests).timeline
+    assert [track.tokens for track in timeline.tracks] == [0, 2, 4]
+    assert [width[1:] for width in timeline.widths] == [(2, 1), (1, 1)]
+    for track in timeline.tracks:
+        spans = timeline.spans(track)
+        assert all(a.start <= a.end == b.start for a, b in pairwise(spans))
+        assert spans[-1].end <= timeline.seconds
+
+
+def test_no_requests_give_no_traces():
+    assert wb.generate_batch(tiny(), []) == []
+
+
+@pytest.mark.parametrize("requests", [["a prompt"], "a prompt", None])
+def test_what_is_no_list_of_requests_is_refused(requests):
+    with pytest.raises(wb.WorkbenchError, match="Request"):
+        wb.generate_batch(tiny(), requests)

@@ -1,0 +1,128 @@
+"""Speculative decoding: check several guessed tokens in one forward pass.
+
+The target draws each token exactly as it would with no draft, and a guess is accepted if it is
+that token. So a draft decides only how many tokens a pass yields, never which.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import TypedDict
+
+import numpy as np
+
+from workbench.caching.context import Context
+from workbench.generation.drafts import Drafter, Guess, LookupDrafter, ModelDrafter
+from workbench.generation.run import Run
+from workbench.models.model import Model
+from workbench.sampling.draw import Draw
+
+_FIRST_LENGTH = 3
+_LONGEST_REST = 16
+# The first rounds and one in so many draft nothing, so that the run times its own plain steps.
+_PLAIN_AT_FIRST, _PLAIN_EVERY = 2, 16
+
+
+class Round(TypedDict):
+    """One pass of the target, as kept in `trace.rounds`."""
+
+    step: int  # Of the first token that it gave.
+    drafted: list[int]
+    accepted: int  # The first so many of `drafted`.
+    tokens: int
+    bounds: list[float]  # Σ min(p, q) at each guess that was judged.
+    draft_seconds: float
+    seconds: float  # All of the round, drafting and rollback included.
+
+
+class Speculator:
+    """Runs one row's rounds on its context.
+
+    Drafts grow while they are accepted and shrink when they are not. After misses in a row,
+    drafting rests for ever longer, so that a poor draft costs little.
+    """
+
+    def __init__(self, run: Run, context: Context) -> None:
+        self._run = run
+        self._context = context
+        draft = run.request.draft
+        self._drafter: Drafter = (
+            ModelDrafter(run, draft, context.model.vocab_size)
+            if isinstance(draft, Model)
+            else LookupDrafter(run)
+        )
+        self._length = _FIRST_LENGTH
+        self._rounds = self._misses = self._rest = 0
+        self._warm_up_seconds = 0.0
+
+    def step(self) -> None:
+        """One round, or one chunk of the draft's prefill."""
+        start = time.perf_counter()
+        count = self._count()
+        if count and self._drafter.warm_up():
+            self._warm_up_seconds += time.perf_counter() - start
+            return
+        start -= self._warm_up_seconds
+        self._warm_up_seconds = 0.0
+        guesses = self._drafter.propose(count) if count else []
+        record = Round(
+            step=len(self._run.trace),
+            drafted=[guess.token for guess in guesses],
+            accepted=0,
+            tokens=0,
+            bounds=[],
+            draft_seconds=time.perf_counter() - start,
+            seconds=0.0,
+        )
+        try:
+            self._verify(guesses, record, start)
+        finally:  # An interrupt keeps the round's tokens, so it keeps their record too.
+            record["seconds"] = time.perf_counter() - start
+            if record["tokens"]:
+                self._run.trace.rounds.append(record)
+        self._adapt(len(guesses), record["accepted"])
+
+    def _count(self) -> int:
+        plain = self._rounds < _PLAIN_AT_FIRST or self._rounds % _PLAIN_EVERY == 0
+        return 0 if plain or self._rest else min(self._length, self._run.room - 1)
+
+    def _verify(self, guesses: list[Guess], record: Round, start: float) -> None:
+        run, context = self._run, self._context
+        if guesses:
+            context.checkpoint()
+        rows = context.extend_all([run.last_token, *record["drafted"]])
+        seconds = time.perf_counter() - start
+        for logits, guess in zip(rows, [*guesses, None], strict=True):
+            draw = run.advance(logits, seconds, drafted=guess.token if guess else None)
+            if draw is None:
+                return
+            seconds = 0.0  # The pass is charged to its first token.
+            record["tokens"] += 1
+            if guess is None:
+                break
+            record["bounds"].append(_overlap(draw, guess, len(logits)))
+            if draw.token != guess.token:
+                break
+            record["accepted"] += 1
+            if run.done:
+                break
+        if not run.done:
+            context.rewind(len(rows) - record["tokens"], defer=True)
+
+    def _adapt(self, drafted: int, accepted: int) -> None:
+        self._rounds += 1
+        if not drafted:
+            self._rest = max(self._rest - 1, 0)
+        elif accepted == drafted:
+            self._length, self._misses = min(2 * self._length + 1, self._drafter.longest), 0
+        else:
+            self._length = max((self._length + accepted) // 2, 1)
+            self._misses = 0 if accepted else self._misses + 1
+            self._rest = min(2**self._misses // 4, _LONGEST_REST)
+
+
+def _overlap(draw: Draw, guess: Guess, width: int) -> float:
+    """Σ min(p, q): the highest chance of acceptance that any exact method could have."""
+    target = np.zeros(width)
+    target[draw.ids] = draw.probs
+    return float(np.minimum(target[guess.ids], guess.probs).sum())
