@@ -64,6 +64,10 @@ class Kind:
         """Whether a time may come when it cannot trim, so that it needs checkpoints."""
         return not self.by_position
 
+    def landmarks(self, layer: Layer) -> tuple[int, ...]:
+        """Lengths at which it begins to forget, around which an audit should look."""
+        return ()
+
     def can_trim(self, layer: Layer, length: int) -> bool:
         """Whether cutting it back to its first `length` tokens is exact."""
         return False
@@ -218,6 +222,9 @@ class Chunked(Attention):
 
     name = "chunked"
 
+    def landmarks(self, layer: Layer) -> tuple[int, ...]:
+        return (layer.chunk_size,)
+
     def positions(self, layer: Layer, slots: int) -> np.ndarray:
         index = layer.start_position + np.arange(slots)
         return np.where(index < layer.offset, index, -1)
@@ -245,6 +252,9 @@ class Window(Attention):
     """
 
     name = "window"
+
+    def landmarks(self, layer: Layer) -> tuple[int, ...]:
+        return (layer.max_size,)
 
     def _first(self, layer: Layer) -> int:
         """The position that the ring's oldest slot stands for."""

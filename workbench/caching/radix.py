@@ -5,6 +5,7 @@ its end. `children` is the truth about the tree's shape, and each change to it i
 Parent links and totals follow from it, so they can be rebuilt after an interrupt.
 """
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -46,12 +47,21 @@ class Node:
     last_used: int = 0
     hits: int = 0
     ticket: int = -1  # Of its latest entry in the eviction heap.
-    parent: "Node | None" = None
     children: dict[int, "Node"] = field(default_factory=dict)  # By first token.
     ghosts: dict[Tokens, str] = field(default_factory=dict)  # How lost runs began, and why lost.
 
     def __post_init__(self) -> None:
         self.row_bytes = bytes_in(self.rows)
+        self._parent: weakref.ref[Node] | None = None
+
+    @property
+    def parent(self) -> "Node | None":
+        """Held weakly: with no cycles, a dropped tree frees its memory at once."""
+        return self._parent and self._parent()
+
+    @parent.setter
+    def parent(self, node: "Node | None") -> None:
+        self._parent = node and weakref.ref(node)
 
     @property
     def stop(self) -> int:

@@ -1,1 +1,5 @@
-"""Hypothesis strategies and audits for your own stages and cache code."""
+"""Tools for testing your own stages and caches, as the workbench tests its own."""
+
+from workbench.testing.audit import Audit, audit_cache
+
+__all__ = ["Audit", "audit_cache"]

@@ -1,0 +1,219 @@
+"""A search for the shortest sequence of actions on which a cache stops being invisible."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from workbench.caching.context import Context
+from workbench.caching.kinds import contents, kind_of, layers_of
+from workbench.errors import WorkbenchError, whole_number
+from workbench.models.model import Model
+from workbench.testing.sequences import Step, Steps, cost, random_sequences, shrunk
+
+_FAILURES_SHRUNK = 3  # Shrinking finds a local minimum, so it starts from a few places.
+_LONGEST_CHECKED = 16  # Model.forward may split a longer step in two if asked for logits.
+# Allowed error, as a share of the largest logit.
+_FLOAT32_ROUNDING, _HALF_ROUNDING = 5e-5, 0.05
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What an audit found. It is true if it passed, so `assert audit, audit` makes a test."""
+
+    model: str
+    steps: Steps  # The shortest failing sequence; empty if there is none.
+    error: float  # The largest logit error after the last step, or over all if none failed.
+    sequences: int
+    verdict: str
+
+    @property
+    def passed(self) -> bool:
+        return not self.steps
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        steps = (f"{number}. {step}" for number, step in enumerate(self.steps, 1))
+        head = f"The audit of {self.model} {'passed' if self.passed else 'failed'}."
+        return "\n".join([head, *steps, self.verdict])
+
+    def _repr_html_(self) -> str:
+        from workbench.views.cache_reports import audit_html
+
+        return audit_html(self)
+
+
+def audit_cache(
+    model: Model,
+    *,
+    trim: Callable[..., Any] | None = None,
+    copy: Callable[[Any], Any] | None = None,
+    examples: int = 60,
+    max_tokens: int = 2048,
+    tolerance: float | None = None,
+    seed: int = 0,
+) -> Audit:
+    """Test your `trim(cache, n)` or `copy(cache)` of an mlx-lm cache list against uncached passes.
+
+    `trim` works in place or returns a new cache list. It may return how many tokens it dropped,
+    so 0 declines, and it is given the cache's ids if it has a parameter named `tokens`. With
+    neither function, `wb.Context` itself is audited on this model. `examples` sequences of up to
+    `max_tokens` are tried. The `tolerance` on logits follows from the precision by default.
+    """
+    for name, function in (("trim", trim), ("copy", copy)):
+        if function is not None and not callable(function):
+            raise WorkbenchError(f"{name} must be a function, not {function!r:.60}.")
+    if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
+        raise WorkbenchError(f"tolerance must be a number of at least 0, not {tolerance!r}.")
+    limit = whole_number("max_tokens", max_tokens, 2)
+    bench = _Bench(model, trim, copy, limit, tolerance, whole_number("seed", seed))
+    actions = ["trim"] * bool(bench.trim) + ["copy"] * bool(bench.copy)
+    drawn = random_sequences(actions, bench.landmarks, bench.max_tokens, seed)
+    tried = map(bench.failing_part, itertools.islice(drawn, whole_number("examples", examples, 1)))
+    failures = itertools.islice(filter(None, tried), _FAILURES_SHRUNK)
+    shortest = min((shrunk(steps, bench.failing_part) for steps in failures), key=cost, default=())
+    if shortest:
+        failure = bench.outcomes[shortest]
+        return Audit(model.name, shortest, failure.error, bench.runs, str(failure.fault))
+    error = max(outcome.error for outcome in bench.outcomes.values())
+    return Audit(model.name, (), error, bench.runs, bench.clean_verdict(error))
+
+
+@dataclass
+class _Outcome:
+    steps: list[Step] = field(default_factory=list)
+    error: float = 0.0
+    fault: str | None = None
+
+
+class _Bench:
+    """Runs sequences of steps on the user's functions, or on a Context if there are none."""
+
+    def __init__(
+        self,
+        model: Model,
+        trim: Callable[..., Any] | None,
+        copy: Callable[[Any], Any] | None,
+        max_tokens: int,
+        tolerance: float | None,
+        seed: int,
+    ) -> None:
+        probe = Context(model)
+        probe.extend([0])
+        layers = layers_of(probe.cache)
+        held = [contents(layer) for layer in layers]
+        self.model, self.tolerance, self.seed = model, tolerance, seed
+        self.ours = trim is None and copy is None
+        self.trim = _rewind if self.ours else trim
+        self.copy = Context.fork if self.ours else copy
+        self.max_tokens = min(max_tokens, model.max_positions or max_tokens)
+        self.landmarks = {size for layer in layers for size in kind_of(layer).landmarks(layer)}
+        self.quantized = any(layer.kind == "quantized" for layer in held)
+        is_coarse = self.quantized or any("16" in layer.dtype for layer in held)
+        self.rounding = _HALF_ROUNDING if is_coarse else _FLOAT32_ROUNDING
+        self.outcomes: dict[Steps, _Outcome] = {}
+        self._fresh_logits = functools.lru_cache(128)(self._fresh_pass)
+        self.runs = self.trims = self.declined = 0
+
+    def failing_part(self, steps: Steps) -> Steps:
+        """The steps as they were really done, up to the one that failed. Empty if none did."""
+        if steps not in self.outcomes:
+            outcome = _Outcome()
+            try:
+                self._perform(steps, outcome)
+            except Exception as error:
+                outcome.error, outcome.fault = np.inf, f"The last step raised {error!r}."
+            self.outcomes[steps] = self.outcomes[tuple(outcome.steps)] = outcome
+            self.runs += 1
+        outcome = self.outcomes[steps]
+        return tuple(outcome.steps) if outcome.fault else ()
+
+    def clean_verdict(self, error: float) -> str:
+        verdict = f"No logit differs from a fresh pass by more than {error:.2g}."
+        if self.declined:
+            verdict += f" {self.declined:,} of {self.trims:,} trims were declined."
+        if beyond := sorted(size for size in self.landmarks if size + 2 >= self.max_tokens):
+            verdict += (
+                f" The cache changes at {beyond} tokens, which no sequence was long enough for."
+            )
+        return verdict
+
+    def _perform(self, steps: Sequence[Step], outcome: _Outcome) -> None:
+        caches = {"cache": Context(self.model) if self.ours else self.model.make_cache()}
+        tokens: dict[str, list[int]] = {"cache": []}
+        random_ids = np.random.default_rng(self.seed)
+        for action, count, on in steps:
+            on = on if on in caches else "cache"
+            held = tokens[on]
+            count = min(count, len(held) if action == "trim" else self.max_tokens - len(held))
+            if action == "copy" and self.copy:
+                outcome.steps.append(Step("copy"))
+                caches["copy"], tokens["copy"] = self.copy(caches["cache"]), tokens["cache"][:]
+                if caches["copy"] is None:
+                    raise WorkbenchError("copy returned None. Return the new cache list.")
+            elif action == "trim" and count:
+                outcome.steps.append(Step(action, count, on))
+                caches[on], dropped = self._trim(caches[on], count, held)
+                del held[len(held) - dropped :]
+            elif count:
+                outcome.steps.append(Step(action, count, on))
+                new = random_ids.integers(self.model.vocab_size, size=count).tolist()
+                held += new
+                logits = self._extend(caches[on], new)
+                if count <= _LONGEST_CHECKED and not self._agrees(logits, held, outcome):
+                    return
+
+    def _extend(self, cache: Any, ids: list[int]) -> np.ndarray:
+        if self.ours:
+            return cache.extend(ids)
+        return self.model.forward([ids], cache, int(len(ids) <= _LONGEST_CHECKED)).reshape(-1)
+
+    def _trim(self, cache: Any, count: int, tokens: list[int]) -> tuple[Any, int]:
+        """The cache after the user's trim, and how many tokens it claims to have dropped."""
+        assert self.trim is not None
+        wants_tokens = "tokens" in list(inspect.signature(self.trim).parameters)[2:]
+        result = self.trim(cache, count, **({"tokens": tokens[:]} if wants_tokens else {}))
+        if isinstance(result, list) and not any(isinstance(r, Integral | None) for r in result):
+            cache = result
+        elif isinstance(result, Integral) and result is not True:
+            count = whole_number("The count that trim returns", int(result), 0, len(tokens))
+        self.trims += 1
+        self.declined += count == 0
+        return cache, count
+
+    def _fresh_pass(self, tokens: tuple[int, ...]) -> np.ndarray:
+        # Quantizing is meant to change the logits, so there the reference is a fresh cache.
+        cache = self.model.make_cache() if self.quantized else None
+        return self.model.forward([tokens], cache)[0, 0]
+
+    def _agrees(self, logits: np.ndarray, tokens: list[int], outcome: _Outcome) -> bool:
+        expected = self._fresh_logits(tuple(tokens))
+        allowed = self.tolerance
+        if allowed is None:
+            allowed = self.rounding * max(2.0, np.abs(expected[np.isfinite(expected)]).max())
+        differs = logits != expected  # Equal infinities are no error.
+        error = float(np.abs(logits[differs] - expected[differs]).max(initial=0))
+        if error <= allowed:
+            outcome.error = max(outcome.error, error)
+            return True
+        outcome.error = error
+        outcome.fault = (
+            f"The logits then differ from a fresh pass over the same {len(tokens):,} tokens by "
+            f"{error:.2g}, where rounding explains {allowed:.2g}."
+        )
+        if all(step.action == "extend" for step in outcome.steps):
+            outcome.fault += (
+                " Nothing was trimmed or copied: the fault is in the model or its cache."
+            )
+        return False
+
+
+def _rewind(context: Context, count: int) -> None:
+    context.rewind(count)
