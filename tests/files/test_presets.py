@@ -64,7 +64,9 @@ PARAMETER num_predict -1
 PARAMETER mirostat 2
 '''
     preset = parse_preset(dress(text), "mine")
-    assert preset.sampler == wb.Sampler("ollama", temperature=0, top_k=40, top_p=0.9)
+    assert preset.sampler == wb.Sampler(
+        "ollama", temperature=0, top_k=40, top_p=0.9, repeat_last_n=64
+    )
     assert preset.options == {"stop": ["<|end|>", "User:"]}
     assert preset.system == "Be brief.\nPARAMETER temperature 9\n"
     assert list(preset.lost) == ["mirostat"]
@@ -75,7 +77,7 @@ def test_a_llama_cpp_command_line_equals_its_request():
         "./llama-cli -m x.gguf --jinja --temp=1.2 --top-k -1 --typical 0.9 -n 9 \\\n"
         " --samplers 'temperature;typ_p;top_p' -l 5-inf -l 6+1.5 -p 'a # b' # --top-p 0.1"
     )
-    fields = {"temperature": 1.2, "top_k": 0, "typical_p": 0.9, "n_predict": 9}
+    fields = {"temperature": 1.2, "top_k": 0, "typical_p": 0.9, "n_predict": 9.0}
     request = read(
         fields
         | {"logit_bias": [[5, False], [6, 1.5]], "samplers": ["temperature", "typ_p", "top_p"]}

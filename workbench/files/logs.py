@@ -9,7 +9,7 @@ from typing import Any
 from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError, whole_number
 from workbench.files.chats import CHAT_FIELDS, Chat, chat_of, without_reply
-from workbench.files.text import fields_of, parse_records, read_text
+from workbench.files.text import fields_of, parse_records, read_text, scalar
 
 MOONCAKE_BLOCK = 512
 _WORD_OR_MARK = re.compile(r"\w+|[^\w\s]")
@@ -47,8 +47,8 @@ def load_log(path: PathLike, encode: Callable[[str], Sequence[int]] | None = Non
     ]
     if not records:
         raise WorkbenchError(f"{path} holds no requests. Check that it is the right file.")
-    if all(isinstance(fields.get("timestamp"), int | float) for _, fields in records):
-        records.sort(key=lambda record: record[1]["timestamp"])
+    if all(isinstance(scalar(fields.get("timestamp")), int | float) for _, fields in records):
+        records.sort(key=lambda record: scalar(record[1]["timestamp"]))
     ids: dict[tuple[int, Hashable], int] = {}
 
     def chain(contents: Iterable[Hashable]) -> list[int]:
@@ -79,11 +79,9 @@ def load_log(path: PathLike, encode: Callable[[str], Sequence[int]] | None = Non
 
 def _block_sizes(fields: dict[str, Any], place: str) -> list[int]:
     hashes = fields.get("hash_ids")
-    if not isinstance(hashes, list) or not all(isinstance(h, int | str) for h in hashes):
+    if not isinstance(hashes, list) or not all(isinstance(h, int | float | str) for h in hashes):
         raise WorkbenchError(f"{place}: hash_ids must be a list of ids, not {hashes!r:.60}.")
-    length = fields.get("input_length")
-    if isinstance(length, float) and length.is_integer():
-        length = int(length)
+    length = scalar(fields.get("input_length"))
     full, rest = divmod(whole_number(f"{place}: input_length", length), MOONCAKE_BLOCK)
     if len(hashes) != full + bool(rest):
         raise WorkbenchError(

@@ -9,7 +9,7 @@ from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError
 from workbench.files import front_ends, servers, syntax
 from workbench.files.preset import Preset, Reading
-from workbench.files.text import fields_of, read_text
+from workbench.files.text import fields_of, read_text, scalar
 
 Reader = Callable[[Reading, str | None], Preset]
 
@@ -42,7 +42,7 @@ def parse_preset(text: str, name: str = "preset", engine: str | None = None) -> 
     """As `load_preset`, from the file's text and name."""
     try:
         reader, fields = _recognise(text.removeprefix("\ufeff").replace("\r\n", "\n"), name.lower())
-        typed = {k: v if k in _TEXT_FIELDS else syntax.scalar(v) for k, v in fields.items()}
+        typed = {k: v if k in _TEXT_FIELDS else scalar(v) for k, v in fields.items()}
         preset = reader(Reading(name, typed), engine)
         known = reader in (servers.read_generation_config, servers.read_ollama)
         if not known and all(f.status != "applied" for f in preset.fields):

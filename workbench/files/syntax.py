@@ -2,11 +2,10 @@
 
 import re
 import shlex
-from contextlib import suppress
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.files.text import parse_json, plain_name
+from workbench.files.text import fields_of, parse_json, plain_name, scalar
 
 _DIRECTIVE = re.compile(
     r'[ \t]*(?:#.*|(\w+)[ \t]+((?:\w+[ \t]+)?"""[\s\S]*?"""|.*))?[ \t]*(?:\n|\Z)'
@@ -46,16 +45,6 @@ _FIELD_OF_FLAG = {flag: name for name, flag in FLAG_OF_FIELD.items()} | {
 }
 
 
-def scalar(value: Any) -> Any:
-    """The number or truth value that a string spells, or else the value as it is."""
-    if not isinstance(value, str):
-        return value
-    for kind in (int, float):
-        with suppress(ValueError):
-            return kind(value)
-    return {"true": True, "false": False}.get(value.strip().lower(), value)
-
-
 def json_fields(text: str) -> dict[str, Any]:
     """A JSON object's fields."""
     return _fields(parse_json(text, "It"))
@@ -77,7 +66,7 @@ def yaml_fields(text: str) -> dict[str, Any]:
 def _fields(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise WorkbenchError(f"It holds {value!r:.60}, where names with values were expected.")
-    return {plain_name(name): item for name, item in value.items()}
+    return fields_of(value)
 
 
 def modelfile_fields(text: str) -> dict[str, Any]:

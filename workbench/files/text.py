@@ -1,6 +1,7 @@
 """Reading a user's file as text, JSON or JSON Lines, with errors that name the place."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,3 +76,13 @@ def plain_name(name: object) -> str:
 def fields_of(record: dict[Any, Any]) -> dict[str, Any]:
     """`record` under plain names."""
     return {plain_name(name): value for name, value in record.items()}
+
+
+def scalar(value: Any) -> Any:
+    """The number or truth value that a string spells, and 3 for 3.0; else the value as it is."""
+    if isinstance(value, str):
+        for kind in (int, float):
+            with suppress(ValueError):
+                return scalar(kind(value))
+        return {"true": True, "false": False}.get(value.strip().lower(), value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,83 @@
+"""Start-up of the package and its command, and the file readers at two sizes."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import workbench as wb
+from benchmarks.harness import SMALL, Row, main, race
+
+BIN = Path(sys.executable).parent
+PROMPT = "Why is the sky blue?"
+
+
+def call(*command: object) -> None:
+    subprocess.run([str(word) for word in command], check=True, capture_output=True)
+
+
+def first_byte(*command: object) -> None:
+    words = [str(word) for word in command]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout.read(1), f"{words} printed nothing"
+        process.kill()
+
+
+def start_up() -> Iterator[Row]:
+    times = race(
+        {
+            "`import workbench`": partial(call, sys.executable, "-c", "import workbench"),
+            "`workbench --help`": partial(call, BIN / "workbench", "--help"),
+        }
+    )
+    for work, seconds in times.items():
+        yield Row(work, f"{seconds:.2f} s", "", "0.5 s", seconds <= 0.5)
+    peer = [BIN / "mlx_lm.generate", "--model", SMALL, "--prompt", PROMPT, "--verbose", "False"]
+    ours, theirs = race(
+        {
+            "ours": partial(first_byte, BIN / "workbench", "trace", PROMPT),
+            "mlx-lm": partial(first_byte, *peer, "--max-tokens", 1),
+        },
+        rounds=3,
+    ).values()
+    beside = f"mlx_lm.generate {theirs:.1f} s"
+    yield Row(
+        "First token of `workbench trace`", f"{ours:.1f} s", beside, "no later", ours <= theirs
+    )
+
+
+def readers(folder: Path) -> Iterator[Row]:
+    def table(rows: int) -> str:
+        return "id,prompt\n" + "".join(f'{n},"Question {n}, please"\n' for n in range(rows))
+
+    def log(rows: int) -> str:
+        chains = ([n % 7, *range(20 * (n // 3), 20 * (n // 3) + 19)] for n in range(rows))
+        return "\n".join(json.dumps({"input_length": 10_240, "hash_ids": c}) for c in chains)
+
+    for work, name, write, read in [
+        ("`load_prompts`, 10,000 and 100,000 rows", "p.csv", table, wb.load_prompts),
+        (
+            "`simulate`, 10,000 and 100,000 requests",
+            "l.jsonl",
+            log,
+            lambda p: wb.simulate(p, 10**6),
+        ),
+    ]:
+        paths = {rows: folder / f"{rows}-{name}" for rows in (10_000, 100_000)}
+        for rows, path in paths.items():
+            path.write_text(write(rows))
+        times = race({str(p): partial(read, p) for p in paths.values()}, rounds=3, warm_up=False)
+        yield Row(work, " and ".join(f"{seconds:.2f} s" for seconds in times.values()))
+
+
+def run() -> Iterator[Row]:
+    yield from start_up()
+    with tempfile.TemporaryDirectory() as folder:
+        yield from readers(Path(folder))
+
+
+if __name__ == "__main__":
+    main(run)

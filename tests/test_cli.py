@@ -1,0 +1,69 @@
+import os
+
+import pytest
+
+import workbench as wb
+from workbench.cli import main
+from workbench.sampling.catalogue import SETTINGS
+
+TINY = ["trace", "<b>Hi", "--model", "tiny:llama", "--seed", "3"]
+
+
+def test_trace_equals_the_python_call(tmp_path, capsys):
+    saved, page = tmp_path / "run.trace", tmp_path / "run.html"
+    flags = ["--temperature", "0.5", "--logit-bias", '{"65": 4}', "--max-tokens", "9"]
+    assert main([*TINY, *flags, "--save", str(saved), "--html", str(page)]) == 0
+    sampler = wb.Sampler(temperature=0.5, logit_bias={65: 4})
+    expected = wb.generate(wb.tiny(), "<b>Hi", sampler, max_tokens=9, seed=3)
+    assert wb.load_trace(saved).tokens == expected.tokens
+    assert page.read_text().startswith("<!doctype html>")
+    assert "<b>Hi" not in page.read_text()
+    printed = capsys.readouterr().out
+    assert "A" in printed
+    assert "\x1b" not in printed
+
+
+def test_a_flag_beats_the_preset(tmp_path, capsys):
+    preset, saved = tmp_path / "Modelfile", tmp_path / "run.trace"
+    preset.write_text("PARAMETER top_k 5\nPARAMETER num_predict 2\nPARAMETER mirostat 2\nSYSTEM Hm")
+    assert main([*TINY, "--preset", str(preset), "--top-k", "0", "--save", str(saved)]) == 0
+    trace = wb.load_trace(saved)
+    assert (trace.sampler.engine, trace.sampler.settings["top_k"], len(trace)) == ("ollama", 0, 2)
+    assert b"Hm" in bytes(trace.prompt_tokens)
+    assert "mirostat is unsupported" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--top-p", "2"], "top_p must be"),
+        (["--engine", "tgi", "--min-p", "0.1"], "tgi has no min_p"),
+        (["--save", "/no/such/folder/run.trace"], "Cannot write"),
+    ],
+)
+def test_bad_input_is_one_line(capsys, flags, message):
+    assert main([*TINY, *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_help_has_every_setting_and_a_typo_gets_the_right_one(capsys):
+    with pytest.raises(SystemExit):
+        main(["trace", "--help"])
+    shown = capsys.readouterr().out
+    assert all(f"--{name.replace('_', '-')}" in shown for name in SETTINGS)
+    with pytest.raises(SystemExit):
+        main([*TINY, "--temprature", "1"])
+    assert "Did you mean '--temperature'" in capsys.readouterr().err
+
+
+def test_lab_keeps_edits_and_stays_on_loopback(tmp_path, monkeypatch):
+    commands = []
+    monkeypatch.setattr(os, "execv", lambda _, command: commands.append(command))
+    main(["lab", str(tmp_path)])
+    tour, preset = tmp_path / "notebooks/01-tour.ipynb", tmp_path / "data/presets/creative.yaml"
+    tour.write_text("mine")
+    preset.unlink()
+    main(["lab", str(tmp_path)])
+    assert (tour.read_text(), preset.exists()) == ("mine", True)
+    assert "--ip=127.0.0.1" in commands[0]
+    assert not any("token" in word.lower().split("=")[0] for word in commands[0][1:])
