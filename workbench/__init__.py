@@ -33,7 +33,7 @@ _PUBLIC = {
     "generation.batcher": ["Batcher"],
     "generation.api": ["generate", "generate_batch", "stream", "branch", "stream_branch", "score"],
     "generation.acceptance": ["speculation_report"],
-    "experiments.sweep": ["sweep", "grid"],
+    "experiments.sweep": ["sweep", "grid", "load_sweep"],
     "experiments.loops": ["diagnose_loop"],
     "experiments.fidelity": ["cache_fidelity"],
     "experiments.simulation": ["simulate"],

@@ -64,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     sweep = commands.add_parser("sweep", help="run the sweep that a file describes")
     sweep.set_defaults(run=_sweep)
     sweep.add_argument("file", help="see data/sweeps for an example")
+    sweep.add_argument("--store", metavar="FOLDER", help="where runs are kept, and resumed from")
     sweep.add_argument("--csv", metavar="FILE", help="also write a row for each run")
     return parser
 
@@ -171,8 +172,10 @@ def _sweep(args: argparse.Namespace) -> int:
     from workbench.experiments.sweep_file import run_sweep_file
 
     _check_outputs(args.csv)
-    results = run_sweep_file(args.file)
-    print(results)
+    results = run_sweep_file(args.file, store=args.store)
+    print(results, results.summary(), sep="\n\n")
+    if args.csv:
+        results.to_csv(args.csv)
     return 0
 
 
