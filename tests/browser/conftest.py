@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+from tests.browser.lab import CHROMIUM, Lab
+
+
+@pytest.fixture(scope="session")
+def running_lab():
+    if CHROMIUM is None:
+        message = "Chromium is not on PATH, so the browser tests cannot run"
+        if os.environ.get("WORKBENCH_REQUIRE_BROWSER") == "1":
+            pytest.fail(f"{message}, and WORKBENCH_REQUIRE_BROWSER=1 forbids skipping them")
+        pytest.skip(message)
+    with Lab() as lab:
+        lab.run("import workbench as wb")
+        yield lab
+
+
+@pytest.fixture
+def lab(running_lab):
+    """An empty notebook on the shared kernel, with `wb` imported. JavaScript errors fail a test."""
+    running_lab.clear()
+    running_lab.errors.clear()
+    yield running_lab
+    assert running_lab.errors == []
