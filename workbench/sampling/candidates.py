@@ -17,7 +17,7 @@ _LARGEST = float(np.finfo(np.float64).max)
 
 def _frozen(array: np.ndarray) -> np.ndarray:
     view = array.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 
@@ -87,7 +87,7 @@ class Candidates:
         if not len(row):
             raise WorkbenchError("logits is empty. Pass one value for each token.")
         row = np.ascontiguousarray(row, np.float32 if row.dtype == np.float32 else np.float64)
-        return _checked(row, _DENSE, 1.0, len(row), 0)
+        return _checked(_frozen(row), _DENSE, 1.0, len(row), 0)
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -135,8 +135,11 @@ class Candidates:
 
     def logits_of(self, ids: Any) -> np.ndarray:
         """The logits of the given tokens; −inf for one that is gone."""
-        at = self.positions(ids)
-        return np.where(at >= 0, self._scaled(self.scores[at]), -np.inf)
+        ids = np.asarray(ids, np.int64)
+        scores = kernels().look_up(self.scores, self._ids, ids.ravel()).reshape(ids.shape)
+        if self._temperature == 1:
+            return scores
+        return np.where(scores > -np.inf, self._scaled(scores), -np.inf)
 
     def probs_of(self, ids: Any) -> np.ndarray:
         """The probabilities of the given tokens; 0 for one that is gone."""
@@ -159,9 +162,9 @@ class Candidates:
         if ids is None:
             scores = self._one_each(logits).astype(np.float64)
         else:
-            at, scores = self.positions(ids), self._scaled(self.scores)
-            present = at >= 0
-            scores[at[present]] = np.asarray(logits)[present] if np.ndim(logits) else logits
+            at = self.positions(ids).ravel()
+            before = self.scores if self._temperature == 1 else self.logits
+            scores = kernels().patched(before, at, np.full(len(at), logits, np.float64))
         return _checked(scores, self._ids, 1.0, self.vocab_size, self.masked)
 
     def with_temperature(self, temperature: float) -> "Candidates":
@@ -214,18 +217,22 @@ class Candidates:
 
     def nucleus(self, mass: float, min_keep: int = 0, ties: bool = False) -> "Candidates":
         """The fewest likeliest tokens whose probabilities reach `mass`."""
-        total, pool = self._total_weight(), self
-        # All the tokens under (1 − mass)/n together weigh less than what must go. Dropping them
-        # leaves fewer tokens to share what is left of that allowance, so the floor then rises.
-        spare = (1 - mass) * total
-        while len(pool.scores) > 512:
-            wider, pool = pool, pool.within(spare / len(pool.scores))
-            if len(pool.scores) > len(wider.scores) // 2:
-                break
-            spare = pool._total_weight() - mass * total
+        pool = self
+        if len(self.scores) > 512:
+            # A quick total settles the cut, unless its error could move the cut by a token.
+            total = kernels().rough_total_weight(self.scores, self._top, self._temperature)
+            totals = [total * (1 - kernels().ROUGH), total * (1 + kernels().ROUGH)]
+            pool = self._head(mass, *totals)
+        else:
+            totals = [self._total_weight()]
         ascending = _sorted(pool.scores)
-        goal = mass * total * (1 - ROUNDING)
-        count = kernels().count_to_reach(ascending, self._top, self._temperature, goal)
+
+        def needed(total: float) -> int:
+            goal = mass * total * (1 - ROUNDING)
+            return kernels().count_to_reach(ascending, self._top, self._temperature, goal)
+
+        counts = set(map(needed, totals))
+        count = counts.pop() if len(counts) == 1 else needed(self._total_weight())
         return pool._cut(ascending, count, ties) if count >= min_keep else self.best(min_keep, ties)
 
     def counting(self, masked: int) -> "Candidates":
@@ -241,6 +248,17 @@ class Candidates:
         return kernels().gumbel_argmax(
             self.scores, self._ids, self._peaks, self._top, self._temperature, seed, digest
         )
+
+    def _head(self, mass: float, least_total: float, most_total: float) -> "Candidates":
+        """A few of the likeliest candidates, sure to hold `mass`, so that only they are sorted."""
+        spare = (1 - mass) * least_total
+        for crowd in (256, 4096):  # Guesses, which suit all but flat distributions.
+            if spare < crowd:
+                head = self.within(spare / crowd)
+                if head._total_weight() >= mass * most_total:
+                    return head
+        # All the tokens under this floor together weigh less than what the cut leaves out.
+        return self.within(spare / len(self.scores))
 
     def _cut(self, ascending: np.ndarray, count: int, ties: bool) -> "Candidates":
         floor = ascending.item(-count)

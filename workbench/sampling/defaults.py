@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.sampling.catalogue import STAGES
+from workbench.sampling.catalogue import SETTINGS, STAGES
 from workbench.sampling.engines import Engine, engine_named
 from workbench.sampling.ordering import unplaced
 from workbench.sampling.sampler import Sampler
@@ -78,37 +78,49 @@ def resolve(
     """
     if preset is not None and not isinstance(preset, Sampler):
         raise WorkbenchError(f"preset cannot be {preset!r}. Pass what wb.load_preset returns.")
-    base = Sampler(engine) if preset is None else preset.with_engine(engine or preset.engine)
+    # A preset also holds the defaults of its engine, which rank below the model's.
+    implied: dict[str, Any] = {}
+    label = f"{preset.engine} default" if preset else ""
+    if preset is not None:
+        implied = {k: v for k, v in preset.settings.items() if preset.sources[k] == label}
+        preset = preset.replace(**dict.fromkeys(implied)).with_engine(engine or preset.engine)
+    base = preset or Sampler(engine)
     row, config = engine_named(base.engine), generation_config or {}
-    asked = _in_terms_of(row, {k: v for k, v in explicit.items() if v is not None})
+    asked = in_terms_of(row, {k: v for k, v in explicit.items() if v is not None})
+    chosen, stated = base.settings, from_generation_config(config)
+    # Whoever asks for a temperature or a filter means to sample, whatever lies underneath.
+    beneath = [stated, fallback := dict(row.defaults or {"temperature": 1.0})]
+    if _SAMPLING & asked.keys():
+        beneath += [chosen, implied]
+    if _SAMPLING & {*asked, *chosen}:
+        for layer in beneath:
+            if layer.get("do_sample") is False:
+                del layer["do_sample"]
     layers = [
         ("explicit", asked),
-        ("preset", base.settings),
-        ("generation_config.json", _in_terms_of(row, from_generation_config(config))),
+        ("preset", chosen),
+        ("generation_config.json", in_terms_of(row, stated)),
         _profile(model_type or "", think),
-        (f"{row.name} default", row.defaults) if row.name else ("default", {"temperature": 1.0}),
+        (label, in_terms_of(row, implied)),
+        (f"{row.name} default" if row.name else "default", fallback),
     ]
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = dict.fromkeys(base.settings)
     sources: dict[str, str] = {}
-    ignored = unsupported_in_config(config)
-    for depth, (source, layer) in enumerate(layers):
-        # Whoever asks for a temperature or a filter means to sample, whatever lies underneath.
-        wants_sampling = any(
-            name in _SAMPLING for _, above in layers[: min(depth, 2)] for name in above
-        )
+    left_out = unsupported_in_config(config)
+    for source, layer in layers:
         for name, value in layer.items():
-            if name in values or (name == "do_sample" and wants_sampling and not value):
+            moot = asked.get("do_sample") is False and name in _SAMPLING and layer is not asked
+            if name in sources or moot:
                 continue
-            if depth >= 2 and (reason := _obstacle(row, base, name, value)):
-                if value != getattr(row.settings.get(name), "default", None):
-                    ignored.setdefault(name, f"{source} sets it to {value!r}, but {reason}")
-                continue
-            values[name], sources[name] = value, source
-    if asked.get("do_sample") is False:
-        values = {k: v if k in asked or k not in _SAMPLING else None for k, v in values.items()}
-    sampler = base.replace(**values).with_sources(sources)
-    sampler.ignored = {k: v for k, v in ignored.items() if k not in values} | sampler.ignored
-    return sampler
+            if (
+                layer is asked
+                or layer is chosen
+                or not (reason := _obstacle(row, base, name, value))
+            ):
+                values[name], sources[name] = value, source
+            elif value != SETTINGS[name].default:
+                left_out.setdefault(name, f"{source} sets it to {value!r}, but {reason}")
+    return base.replace(**values).with_sources(sources, left_out)
 
 
 def _obstacle(row: Engine, base: Sampler, name: str, value: Any) -> str | None:
@@ -119,7 +131,7 @@ def _obstacle(row: Engine, base: Sampler, name: str, value: Any) -> str | None:
     return None
 
 
-def _in_terms_of(row: Engine, settings: dict[str, Any]) -> dict[str, Any]:
+def in_terms_of(row: Engine, settings: dict[str, Any]) -> dict[str, Any]:
     """Greedy decoding spelt as the engine spells it: temperature 0, or do_sample=False."""
     if settings.get("do_sample") is False and "do_sample" not in row.settings:
         return {k: v for k, v in settings.items() if k != "do_sample"} | {"temperature": 0.0}

@@ -58,7 +58,7 @@ class History:
     def tokens(self) -> np.ndarray:
         """Prompt and generated tokens together."""
         view = self._buffer[: self._length]
-        view.flags.writeable = False
+        view.setflags(write=False)
         return view
 
     @property

@@ -107,7 +107,28 @@ def locate(ids: np.ndarray, count: int, wanted: np.ndarray) -> np.ndarray:
     return found
 
 
-_TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+@_kernel(*[(logits, _IDS, _IDS) for logits in _LOGITS])
+def look_up(values: np.ndarray, ids: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The value of each wanted token, or −inf."""
+    found = np.empty(len(wanted))
+    for i, position in enumerate(locate(ids, len(values), wanted)):
+        found[i] = values[position] if position >= 0 else -np.inf
+    return found
+
+
+@_kernel(*[(logits, _IDS, _DOUBLES) for logits in _LOGITS])
+def patched(values: np.ndarray, positions: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """A float64 copy with new values at the positions that are not −1."""
+    out = np.empty(len(values))
+    for i in range(len(values)):
+        out[i] = values[i]
+    for i, position in enumerate(positions):
+        if position >= 0:
+            out[position] = changes[i]
+    return out
+
+
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(13))
 _ROUND = 1.5 * 2.0**52  # Adding it rounds to an integer, and leaves that in the low bits.
 
 
@@ -118,12 +139,14 @@ def _exp(x: float) -> float:
     x = x if alive else 0.0
     shifted = x * (1 / math.log(2)) + _ROUND
     rest = x - (shifted - _ROUND) * math.log(2)
-    series = 0.0
-    for coefficient in _TAYLOR:
-        series = series * rest + coefficient
+    # Even and odd powers are summed apart: two short chains of multiplications, not one long.
+    even, odd, square = _TAYLOR[12], _TAYLOR[11], rest * rest
+    for power in range(10, 0, -2):
+        even, odd = even * square + _TAYLOR[power], odd * square + _TAYLOR[power - 1]
+    series = even * square + odd * rest + 1
     # The power of two is built 2**100 too large, so that subnormal results come out right.
-    power = np.int64((np.float64(shifted).view(np.int64) + 1123) << 52).view(np.float64)
-    return series * power * (2.0**-100 if alive else 0.0)
+    scale = np.int64((np.float64(shifted).view(np.int64) + 1123) << 52).view(np.float64)
+    return series * scale * (2.0**-100 if alive else 0.0)
 
 
 @_kernel(*[(logits, _F64, _F64) for logits in _LOGITS])
@@ -141,6 +164,35 @@ def total_weight(values: np.ndarray, top: float, temperature: float) -> float:
     total, scale = 0.0, 1 / temperature
     for i in range(len(values)):
         total = _add(total, _exp((values[i] - top) * scale))
+    return total
+
+
+# Bounds the relative error of `rough_total_weight`: under 8e-6 from adding a block's terms,
+# 4e-6 from the series, and 1e-6 from rounding exponents.
+ROUGH = 2e-5
+_EXP2 = tuple(np.float32(math.log(2) ** power / math.factorial(power)) for power in range(6))
+
+
+@njit(fastmath={"contract"})
+def _rough_exp2(x: np.float32) -> np.float32:
+    """2**x for x ≤ 0, by the method of `_exp` in float32."""
+    x = x if x > np.float32(-100) else np.float32(-100)
+    shifted = x + np.float32(1.5 * 2**23)
+    rest, series = x - (shifted - np.float32(1.5 * 2**23)), _EXP2[5]
+    for power in range(4, -1, -1):
+        series = series * rest + _EXP2[power]
+    return series * np.int32((np.float32(shifted).view(np.int32) + 127) << 23).view(np.float32)
+
+
+@_kernel(*[(logits, _F64, _F64) for logits in _LOGITS])
+def rough_total_weight(values: np.ndarray, top: float, temperature: float) -> float:
+    """`total_weight` to within a factor of 1 ± ROUGH, in less than half the time."""
+    total, scale = 0.0, 1 / (temperature * math.log(2))
+    for b in range((len(values) + BLOCK - 1) // BLOCK):
+        part = np.float32(0)
+        for i in _block(b, len(values)):
+            part = _add(part, _rough_exp2(np.float32((values[i] - top) * scale)))
+        total += part
     return total
 
 

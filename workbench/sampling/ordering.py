@@ -4,6 +4,7 @@ An order holds names and stages. A name stands for the engine's stage, takes its
 sampler's settings, and runs only if one of them is set. A stage carries its own and always runs.
 """
 
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from workbench.errors import WorkbenchError, one_of
 from workbench.sampling.engines import Engine
 from workbench.sampling.stage import Setting, Stage
+from workbench.sampling.stage import stage as make_stage
 
 Order = tuple[str | Stage, ...]
 
@@ -29,18 +31,22 @@ def checked_order(engine: Engine, order: Iterable[Any]) -> Order:
     """`order` as a tuple, if each entry is a stage or names one of the engine's, once."""
     if isinstance(order, str) or not isinstance(order, Iterable):
         raise WorkbenchError(f"order must be a list of stages or their names, not {order!r}.")
-    entries = tuple(order)
+    entries = tuple(entry if isinstance(entry, str | Stage) else _wrapped(entry) for entry in order)
     for entry in entries:
         if isinstance(entry, str):
             one_of(f"{engine.name} stage" if engine.name else "stage", entry, engine.stages)
             if entries.count(entry) > 1:
                 raise WorkbenchError(f"order names {entry!r} twice. To repeat it, pass stages.")
-        elif not isinstance(entry, Stage):
-            raise WorkbenchError(
-                f"{entry!r} is not a stage. Wrap a function of (candidates, history) with "
-                "wb.stage, or an mlx-lm logits processor with wb.from_mlx_lm."
-            )
     return entries
+
+
+def _wrapped(function: Any) -> Stage:
+    if not inspect.isfunction(function) or "logits" in inspect.signature(function).parameters:
+        raise WorkbenchError(
+            f"{function!r} is not a stage. Pass a function of (candidates, history), or wrap "
+            "an mlx-lm logits processor with wb.from_mlx_lm."
+        )
+    return make_stage(function)
 
 
 def by_name(engine: Engine, order: Order) -> tuple[Order, dict[str, Any]]:

@@ -79,8 +79,10 @@ def penalties(
     frequency = frequency_penalty / len(window) if counts == "share" else frequency_penalty
     z = c.logits_of(ids)
     with np.errstate(over="ignore", invalid="ignore"):  # `with_logits` reports what overflows.
-        z = np.where(z < 0, z * repeat, z / repeat) - presence_penalty * (seen > 0)
-        return c.with_logits(z - frequency * seen, ids)
+        z = np.where(z < 0, z * repeat, z / repeat)
+        if presence_penalty or frequency:
+            z = z - presence_penalty * (seen > 0) - frequency * seen
+    return c.with_logits(z, ids)
 
 
 @stage(

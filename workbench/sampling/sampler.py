@@ -1,6 +1,6 @@
 """The sampler: a chain of stages, and the calls that run it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy, deepcopy
 from typing import Any
 
@@ -24,8 +24,8 @@ class Sampler:
     a setting left out is off. `engine` takes that engine's order and formulas, and refuses what it
     lacks. `order` lists stage names, or stages, to run in place of the usual order.
 
-    `stages` is the chain, `controls` its adjustable values, `sources` where each setting came
-    from, and `ignored` the settings that the engine disregards here, each with the reason.
+    `stages` is the chain, `controls` its adjustable values, and `sources` where each setting
+    came from.
     """
 
     def __init__(
@@ -37,7 +37,9 @@ class Sampler:
     ) -> None:
         row = engine_named(engine)
         self.engine = engine
-        self._named = {k: row.check(k, v) for k, v in settings.items() if v is not None}
+        self._named = {
+            k: row.check(k, v) for k, v in settings.items() if v is not None or k not in SETTINGS
+        }
         self.order = None if order is None else ordering.checked_order(row, order)
         self._entries = tuple(row.stages) if self.order is None else self.order
         if missing := ordering.unplaced(row, self._entries, self._named):
@@ -48,7 +50,8 @@ class Sampler:
         self._placed, controls = ordering.assemble(row, self._entries, self._named)
         self.stages, self.controls = tuple(self._placed.values()), tuple(controls)
         self.sources = dict.fromkeys(self.settings, "explicit")
-        self.ignored = {
+        self._left_out: dict[str, str] = {}
+        self._skipped = {
             name: shortcut.reason
             for shortcut in row.shortcuts
             if shortcut.applies(self._named)
@@ -56,14 +59,14 @@ class Sampler:
             if self._named.get(name, SETTINGS[name].default) != SETTINGS[name].default
         }
         self._running = tuple(
-            stage(**{name: None for name in stage.given if name in self.ignored})
-            if self.ignored and isinstance(self._entries[index], str)
+            stage(**{name: None for name in stage.given if name in self._skipped})
+            if self._skipped and isinstance(self._entries[index], str)
             else stage
             for index, stage in self._placed.items()
         )
 
     @classmethod
-    def chain(cls, *stages: Stage) -> "Sampler":
+    def chain(cls, *stages: Stage | Callable[..., Any]) -> "Sampler":
         """A sampler that runs exactly these stages, in this order."""
         return cls().with_stages(stages)
 
@@ -97,6 +100,11 @@ class Sampler:
             if control.setting.name in self.stages[control.position].given
         }
         return deepcopy({**self._named, **given})
+
+    @property
+    def ignored(self) -> dict[str, str]:
+        """Settings that the engine disregards here, and defaults that it cannot take, with why."""
+        return {k: v for k, v in self._left_out.items() if k not in self._named} | self._skipped
 
     @property
     def stateful(self) -> bool:
@@ -154,7 +162,7 @@ class Sampler:
 
     def step(self, logits: Any, state: State, seed: int) -> Draw:
         """Run the chain once. Go on with the draw's `accept()`."""
-        return Draw(self._running, Candidates.of(logits), state, signed_seed(seed), self.ignored)
+        return Draw(self._running, Candidates.of(logits), state, signed_seed(seed), self._skipped)
 
     def replace(self, **settings: Any) -> "Sampler":
         """A copy with other values, for any stage's settings. None unsets one."""
@@ -175,14 +183,13 @@ class Sampler:
         for name in ordering.unplaced(row, order, named):
             order = ordering.inserted(row, order, name)
         changed = Sampler(self.engine, order=None if self.order is None else order, **named)
-        return changed.with_sources({k: v for k, v in self.sources.items() if k not in settings})
+        return self._labelling(changed, settings)
 
     def with_stage(self, stage: Stage) -> "Sampler":
         """A copy that runs `stage` before everything else."""
-        longer = Sampler(self.engine, order=(stage, *self._entries), **self._named)
-        return longer.with_sources(self.sources)
+        return self._labelling(Sampler(self.engine, order=(stage, *self._entries), **self._named))
 
-    def with_stages(self, stages: Iterable[Stage | str]) -> "Sampler":
+    def with_stages(self, stages: Iterable[Stage | Callable[..., Any] | str]) -> "Sampler":
         """A copy with this chain, for adding, removing and reordering `stages`.
 
         A name stands for this sampler's stage of that name, or else the engine's, set to an
@@ -195,7 +202,7 @@ class Sampler:
         order, named = ordering.by_name(row, ordering.checked_order(row, entries))
         usual = Sampler(self.engine, **named)
         custom = Sampler(self.engine, order=order, **named)
-        return (usual if usual == custom else custom).with_sources(self.sources)
+        return self._labelling(usual if usual == custom else custom)
 
     def with_engine(self, engine: str | None) -> "Sampler":
         """The same settings, and any order and stages of one's own, on another engine."""
@@ -207,13 +214,25 @@ class Sampler:
             own = [entry for entry in running if isinstance(entry, Stage)]
             rearranged = self.order != (*own, *engine_named(self.engine).stages)
             order = running if rearranged else [*own, *engine_named(engine).stages]
-        return Sampler(engine, order=order, **self._named).with_sources(self.sources)
+        return self._labelling(Sampler(engine, order=order, **self._named))
 
-    def with_sources(self, sources: Mapping[str, str]) -> "Sampler":
-        """A copy that says where its settings came from."""
+    def with_sources(
+        self, sources: Mapping[str, str], left_out: Mapping[str, str] | None = None
+    ) -> "Sampler":
+        """A copy that says where its settings came from, and why others were left out."""
         labelled = copy(self)
         labelled.sources = {k: sources.get(k, source) for k, source in self.sources.items()}
+        labelled._left_out = {**self._left_out, **(left_out or {})}
         return labelled
+
+    def _labelling(self, derived: "Sampler", changed: Iterable[str] = ()) -> "Sampler":
+        """`derived`, with this sampler's sources for the values that it still shares."""
+        before = self.settings
+        shared = [key for key, value in derived.settings.items() if before.get(key) == value]
+        sources = {key: self.sources[key] for key in shared if key not in changed}
+        return derived.with_sources(
+            sources, self._left_out if derived.engine == self.engine else {}
+        )
 
     def to_mlx_lm(self, seed: int = 0, vocabulary: Vocabulary | None = None) -> dict[str, Any]:
         """The `sampler` and `logits_processors` arguments of `mlx_lm.generate`."""
@@ -223,13 +242,13 @@ class Sampler:
 
     def to_json(self) -> dict[str, Any]:
         """A description in plain JSON values, which `from_json` reads."""
-        return serial.describe(self.engine, self.order, self._named, self.sources)
+        return serial.describe(self.engine, self.order, self._named, self.sources, self._left_out)
 
     @classmethod
     def from_json(cls, description: Mapping[str, Any]) -> "Sampler":
         """The sampler that `to_json` described. A user's stage comes back unable to run."""
-        engine, order, settings, sources = serial.rebuild(description)
-        return cls(engine, order=order, **settings).with_sources(sources)
+        engine, order, settings, sources, left_out = serial.rebuild(description)
+        return cls(engine, order=order, **settings).with_sources(sources, left_out)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sampler) and self._identity == other._identity

@@ -13,21 +13,28 @@ VERSION = 1
 
 
 def describe(
-    engine: str | None, order: Order | None, settings: Mapping[str, Any], sources: Mapping[str, str]
+    engine: str | None,
+    order: Order | None,
+    settings: Mapping[str, Any],
+    sources: Mapping[str, str],
+    left_out: Mapping[str, str],
 ) -> dict[str, Any]:
     """The parts of a sampler as JSON values."""
     return {
         "version": VERSION,
         "engine": engine,
-        "order": order and [e if isinstance(e, str) else _describe_stage(e) for e in order],
+        "order": None
+        if order is None
+        else [e if isinstance(e, str) else _describe_stage(e) for e in order],
         "settings": _plain(settings),
         "sources": dict(sources),
+        **({"left_out": dict(left_out)} if left_out else {}),
     }
 
 
 def rebuild(
     description: Mapping[str, Any],
-) -> tuple[str | None, Order | None, dict[str, Any], dict[str, str]]:
+) -> tuple[str | None, Order | None, dict[str, Any], dict[str, str], dict[str, str]]:
     """The inverse of `describe`."""
     try:
         if description["version"] != VERSION:
@@ -38,7 +45,8 @@ def rebuild(
         order = description["order"]
         if order is not None:
             order = tuple(e if isinstance(e, str) else _rebuild_stage(e) for e in order)
-        return description["engine"], order, {**description["settings"]}, {**description["sources"]}
+        labels = {**description["sources"]}, {**description.get("left_out", {})}
+        return description["engine"], order, {**description["settings"]}, *labels
     except (AttributeError, KeyError, TypeError) as error:
         raise WorkbenchError(
             f"This does not describe a sampler ({error!r}). Pass what Sampler.to_json gave."
@@ -90,6 +98,6 @@ def _rebuild_stage(saved: Mapping[str, Any]) -> Stage:
     }
     stage = stage.variant(**options)
     for name, default in saved["defaults"].items():
-        if default is not None:
+        if default != _plain(stage.settings[name].default):
             stage = stage.redeclare(name, default=stage.settings[name].check(default))
     return stage(**saved["given"])

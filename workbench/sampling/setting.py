@@ -36,7 +36,7 @@ class Setting:
     @property
     def kind(self) -> type:
         """bool, int, float or str; or dict or tuple for a setting with `parse`."""
-        return type(self.example if self.default is None else self.default)
+        return type(next(v for v in (self.default, self.example, 0.0) if v is not None))
 
     @property
     def slider_range(self) -> tuple[float, float, float] | None:

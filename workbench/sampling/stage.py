@@ -157,15 +157,20 @@ def _settings(
 ) -> dict[str, Setting]:
     signature = inspect.signature(function)
     found = dict(declared)
+    options = {"state": None} if stateful else {}
     for p in list(signature.parameters.values())[2:]:
-        plain = p.kind is p.POSITIONAL_OR_KEYWORD and isinstance(p.default, int | float | str)
-        if plain or isinstance(p.default, Setting):
+        if isinstance(p.default, Setting):
             found.setdefault(p.name, p.default)
+        elif p.kind is p.KEYWORD_ONLY or p.name in options:
+            options[p.name] = None
+        elif isinstance(p.default, int | float | str):
+            found.setdefault(p.name, float(p.default) if p.annotation is float else p.default)
     try:
-        signature.bind_partial(None, None, **found, **({"state": None} if stateful else {}))
+        signature.bind(None, None, **{**options, **found})
     except TypeError as error:
         raise WorkbenchError(
-            f"The stage {label!r} must take (candidates, history) and then its settings: {error}."
+            f"The stage {label!r} must take (candidates, history) and then its settings, each "
+            f"declared or with a default: {error}."
         ) from None
     settings = {
         name: replace(value if isinstance(value, Setting) else Setting(value), name=name)
