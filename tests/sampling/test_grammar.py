@@ -1,0 +1,197 @@
+import itertools
+import json
+import pickle
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import workbench as wb
+from tests.support import examples
+from tests.traces.support import BYTES, fake_logits, go_on, run, softmax
+from workbench.sampling import matcher
+
+PIECES = [b"a", b"b", b"c", b"ab", b"ab", b"abc", b"ca", b"\xc3", b"\xa9", "é".encode(), b""]
+PIECES += [b"</", b"t>", b"t>a", b"t>z", b"bb", b"<eos>", b"aa"]
+SPECIAL, EOS = 15, (16, 17)
+WORDS = wb.Vocabulary(PIECES, EOS, [SPECIAL])
+WITH_EOS = wb.Vocabulary([*BYTES.pieces, b"<eos>"], [256])
+
+
+def under(**rule):
+    return wb.Sampler.chain(wb.grammar(**rule))
+
+
+def allowed(sampler, generated):
+    probs = sampler.probs(np.zeros(len(WORDS)), generated=generated, vocabulary=WORDS)
+    return np.flatnonzero(probs).tolist()
+
+
+def continuations(language, text):
+    """By brute force: the tokens after which `text` can still become a word."""
+    plain = [t for t, piece in enumerate(PIECES) if piece and t not in (SPECIAL, *EOS)]
+    tokens = [t for t in plain if any(word.startswith(text + PIECES[t]) for word in language)]
+    return tokens + list(EOS) * (text in language)
+
+
+PATTERN = "(ab|c){1,3}é?b{0,2}"
+MATCHES = [
+    "".join(parts)
+    for n in (1, 2, 3)
+    for parts in itertools.product(*[["ab", "c"]] * n, ["", "é"], ["", "b", "bb"])
+]
+rules = st.lists(st.text("abcé", min_size=1, max_size=5), min_size=1, max_size=5).map(
+    lambda words: ({"choices": words}, words)
+) | st.just(({"regex": PATTERN}, MATCHES))
+
+
+@settings(max_examples=examples(100))
+@given(rules, st.data())
+def test_the_mask_is_exact_from_any_earlier_state(rule, data):
+    sampler, language = under(**rule[0]), {word.encode() for word in rule[1]}
+    reached = [(sampler.start(vocabulary=WORDS), b"")]
+    for _ in range(12):
+        state, text = data.draw(st.sampled_from(reached[::-1]))
+        draw = sampler.step(np.zeros(len(WORDS)), state, 0)
+        assert draw.ids.tolist() == continuations(language, text)
+        token = data.draw(st.sampled_from(draw.ids.tolist()))
+        if token not in EOS:
+            longer = text + PIECES[token]
+            no_choice = all(word.startswith(longer) for word in language if word.startswith(text))
+            assert state.memories[0].dictates(token) == no_choice
+            reached.append((draw.accept(token), longer))
+
+
+leaves = st.sampled_from(
+    [
+        {"type": "boolean"},
+        {"type": "null"},
+        {"type": "integer", "minimum": -5, "exclusiveMaximum": 120, "multipleOf": 3},
+        {"type": "number", "minimum": 0.5, "maximum": 2},
+        {"type": "string", "minLength": 1, "maxLength": 3},
+        {"type": "string", "pattern": r"^\d{2}[x-z]$"},
+        {"type": "string", "format": "date"},
+        {"enum": ["é\n", 1.5, [1], '"']},
+    ]
+)
+schemas = st.recursive(
+    leaves,
+    lambda inner: (
+        inner.map(lambda item: {"type": "array", "items": item, "minItems": 1, "maxItems": 2})
+        | st.lists(inner, min_size=2, max_size=2).map(lambda options: {"anyOf": options})
+        | st.dictionaries(st.sampled_from(["a", "ü", 'q"']), inner, min_size=1).map(
+            lambda fields: {
+                "type": "object",
+                "properties": fields,
+                "required": list(fields)[1:],
+                "additionalProperties": False,
+            }
+        )
+    ),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=examples(80))
+@given(schemas, st.sampled_from([BYTES, WITH_EOS]), st.integers(0, 999))
+def test_output_validates_or_is_labelled_cut_short(schema, vocabulary, seed):
+    trace = run(under(json_schema=schema), 60, seed, vocabulary)
+    assert trace.finish_reason == "max_tokens" or not trace.cut_short
+    if not trace.cut_short:
+        jsonschema.validate(json.loads(trace.text), schema)
+
+
+def test_a_completed_grammar_ends_a_model_that_has_no_eos():
+    model = wb.tiny("llama")
+    trace = wb.generate(model, "Hi", wb.Sampler(), regex=r"\d{3}/é", seed=0)
+    assert re.fullmatch("[0-9]{3}/é", trace.text)
+    assert (trace.finish_reason, trace.cut_short) == ("grammar", False)
+    for options in ({"max_tokens": 2}, {"stop": "é"}):
+        assert wb.generate(model, "Hi", wb.Sampler(), regex=r"\d{3}/é", **options).cut_short
+
+
+def test_the_trace_shows_mass_removed_and_forced_tokens():
+    trace = run(under(regex="id=[0-9]"), vocabulary=WITH_EOS)
+    frame = trace.to_frame()
+    assert frame.forced_by.notna().tolist() == [True, True, True, False, True]
+    digits = softmax(trace.logits(3))[48:58].sum()
+    assert frame.grammar_mass_removed[3] == pytest.approx(1 - digits)
+
+
+def test_a_grammar_waits_for_its_marker_even_inside_a_token():
+    sampler = under(choices=["ab"], after="</t>")
+    assert allowed(sampler, [2]) == [t for t in range(len(WORDS)) if t not in EOS]
+    assert set(allowed(sampler, [2, 11])) & {12, 13, 14} == {12, 13}
+    assert allowed(sampler, [2, 11, 12]) == [0, 3, 4]
+    assert allowed(sampler, [2, 11, 13]) == [1]
+    assert run(sampler, 3).cut_short
+
+
+def test_text_outside_the_grammar_cannot_be_continued():
+    with pytest.raises(wb.WorkbenchError, match="forbids 'z' at step 1"):
+        go_on(run(under(regex="[ab]+")).head(1), 3, forced=ord("z"))
+    with pytest.raises(wb.WorkbenchError, match="does not fit the grammar"):
+        go_on(run(wb.Sampler()).head(5, under(regex="[ab]+")), 3)
+
+
+def test_a_grammar_is_a_value():
+    sampler = under(json_schema={"type": "integer"}, after="</think>")
+    assert sampler == under(json_schema='{"type":"integer"}', after="</think>")
+    assert pickle.loads(pickle.dumps(sampler)) == sampler
+    assert wb.Sampler.from_json(json.loads(json.dumps(sampler.to_json()))) == sampler
+    assert eval(repr(sampler), {"Sampler": wb.Sampler, "grammar": wb.grammar}) == sampler
+
+
+def test_compiled_grammars_are_reused_and_bounded():
+    for length in range(2 * matcher.COMPILED_GRAMMARS):
+        wb.grammar(regex=f"x{{{length + 1}}}")
+    before = matcher.compiled.cache_info()
+    wb.grammar(regex=f"x{{{length + 1}}}")
+    assert matcher.compiled.cache_info().misses == before.misses
+    assert before.currsize == matcher.COMPILED_GRAMMARS
+
+
+def nested(depth):
+    return json.loads('{"items":' * depth + "{}" + "}" * depth)
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ({}, "exactly one"),
+        ({"regex": "a", "choices": ["a"]}, "regex and choices"),
+        ({"regex": "(a"}, "unclosed group"),
+        ({"regex": r"[^\s\S]"}, "no text can match"),
+        ({"regex": r"a(?=b)"}, "look-around"),
+        ({"regex": "a", "after": ""}, "marker"),
+        ({"choices": "yes"}, "list of non-empty strings"),
+        ({"choices": []}, "list of non-empty strings"),
+        ({"choices": ["\ud800"]}, "not valid Unicode"),
+        ({"json_schema": "{"}, "must be a JSON object"),
+        ({"json_schema": [1]}, "it is a list"),
+        ({"json_schema": {"const": {1}}}, "not JSON serializable"),
+        ({"json_schema": {"type": "strin"}}, "strin"),
+        ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 1}}, "Unsatisfiable"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "not"),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
+        ({"json_schema": {"type": "object", "minProperties": 2}}, "minProperties"),
+        ({"json_schema": {"const": 2**70}}, r"2\*\*53"),
+        ({"json_schema": {"$ref": "#/$defs/absent"}}, "absent"),
+        ({"json_schema": {"$ref": "#"}}, "no text can match"),
+        ({"json_schema": nested(150)}, "deeper than"),
+    ],
+)
+def test_a_rule_that_cannot_be_enforced_is_refused_at_once(rule, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.grammar(**rule)
+
+
+def test_a_grammar_needs_the_vocabulary_of_its_logits():
+    with pytest.raises(wb.WorkbenchError, match="no vocabulary"):
+        under(regex="a").probs(fake_logits([]))
+    with pytest.raises(wb.WorkbenchError, match="256 logits for a vocabulary of 18"):
+        under(regex="a").probs(fake_logits([]), vocabulary=WORDS)
