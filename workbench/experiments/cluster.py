@@ -43,7 +43,7 @@ def tasks_of(jobs: Sequence[Job], workers: int) -> list[list[Job]]:
 def run_on_cluster(
     client: Any, model: Model, jobs: Sequence[Job], max_bytes: int
 ) -> Generator[Progress, None, None]:
-    """Report each task once, as it finishes. The scheduler gives a dead worker's tasks to others."""
+    """Report each task as it finishes. The scheduler gives a dead worker's tasks to others."""
     from distributed import as_completed
 
     tasks = [_packed(task) for task in tasks_of(jobs, max(len(client.nthreads()), 1))]

@@ -92,7 +92,7 @@ def _function_parts(function: FunctionType) -> list[Any]:
     held = [cell.cell_contents for cell in function.__closure__ or ()]
     module = function.__globals__.get("__name__", "")
     if _is_library(module):  # Its closure may still hold the user's function or settings.
-        return [module, function.__qualname__, _version(module), held]
+        return [module, function.__code__, _version(module), held]
     code = function.__code__
     used = _look_up(_names(code, "LOAD_GLOBAL", "LOAD_NAME"), function.__globals__)
     imported = [import_module(name) for name in _names(code, "IMPORT_NAME") if _exists(name)]

@@ -128,7 +128,7 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 
 
 def first_difference(a: Sequence[int], b: Sequence[int]) -> int | None:
-    """The first step at which two runs differ, or at which one has ended; None if they are equal."""
+    """The first step at which two runs differ or one has ended; None if they are equal."""
     shared = min(len(a), len(b))
     differing = np.flatnonzero(np.asarray(a[:shared]) != np.asarray(b[:shared]))
     if len(differing):

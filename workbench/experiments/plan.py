@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from workbench.caching.lossy import CachePolicy, as_policy
@@ -17,6 +18,7 @@ from workbench.models.prompts import Prompt
 from workbench.sampling.sampler import Sampler
 
 EXACT = "exact"
+MAX_RUNS = 2_000_000
 _COLUMNS = {"row", "prompt", "prompt_index", "seed", "text", "answer", "tokens", "finish_reason"}
 _COLUMNS |= {"error", "runs", "failed", "sampler"}
 
@@ -49,8 +51,8 @@ class Variant:
             return cls(digest([parts, code if stored else [*map(id, code)]]), sampler, policy, name)
         except (TypeError, ValueError, RecursionError) as error:
             raise WorkbenchError(
-                f"A store must be able to tell whether your code in {policy if rule else sampler!r} "
-                f"has changed, and something that it uses is opaque: {error}. Keep such objects out "
+                f"A store must tell whether your code in {policy if rule else sampler!r} has "
+                f"changed, and something that it uses is opaque: {error}. Keep such objects out "
                 "of its closure and globals, or leave store out."
             ) from error
 
@@ -179,10 +181,12 @@ def variants_of(samplers: Any, policies: Any, stored: bool) -> list[Variant]:
 def several(what: str, given: Any) -> list[Any]:
     """A non-empty list, from a collection or from one value. Strings and mappings are one value."""
     many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
-    if not (items := list(given) if many else [given]):
+    if not (items := list(islice(given, MAX_RUNS + 1)) if many else [given]):
         raise WorkbenchError(
             f"{what} is empty, so there would be no runs. Give at least one value."
         )
+    if len(items) > MAX_RUNS:
+        raise WorkbenchError(f"{what} is past the limit of {MAX_RUNS:,} values. Use fewer.")
     return items
 
 

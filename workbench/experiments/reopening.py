@@ -25,8 +25,8 @@ def reopen(model: Model, plan: Plan, variant: Variant, run: Run) -> Trace:
         )
     if encode(model, run.prompt, plan.options)[0] != run.key.prompt_id:
         raise WorkbenchError(
-            f"The prompt {run.prompt!r:.60} now has other tokens than when it ran, so the tokenizer "
-            "or chat template has changed. Load the revision that made the sweep."
+            f"The prompt {run.prompt!r:.60} now has other tokens than when it ran, so the "
+            "tokenizer or chat template has changed. Load the revision that made the sweep."
         )
     request = plan.request(run.prompt, variant, run.seed, record=True)
     trace = generate(

@@ -111,7 +111,7 @@ def comparison(
 
 
 def frontier(points: np.ndarray) -> np.ndarray:
-    """Which points, [n, 2] with higher better, no other matches on one axis and beats on the other."""
+    """Which of the points, [n, 2] with higher better, no other point dominates."""
     best = np.zeros(len(points), bool)
     leader = (math.nan, -math.inf)
     for index in np.lexsort((-points[:, 1], -points[:, 0])):

@@ -132,6 +132,10 @@ class SweepResults:
         return metric_named(name, self.scores)
 
     @property
+    def metric_names(self) -> list[str]:
+        return [*self.scores, *BUILT_IN]
+
+    @property
     def usual_metrics(self) -> list[str]:
         """Those that a single run has: the columns of `to_frame()`, and a summary's default."""
         return [*self.scores, *(name for name, metric in BUILT_IN.items() if not metric.corpus)]
@@ -181,12 +185,11 @@ class SweepResults:
         return reports.comparison(pairs, self._metrics(metrics), confidence, over)
 
     def pivot(self, metric: str, x: str | None = None, y: str | None = None) -> "pd.DataFrame":
-        """A metric with axis `x` across and `y` down, by default the first two. Others are pooled."""
+        """A metric with axis `x` across and `y` down, by default the first two, over all others."""
         import pandas as pd
 
-        if x is None:
-            spare = [axis for axis in self.axes if axis != y]
-            x, y = [*spare, None][0], y or [*spare, None, None][1]
+        if x is None and y is None:
+            x, y = [*self.axes, None, None][:2]
         if x is not None and x == y:
             raise WorkbenchError(f"x and y are both {x!r}. Choose two different axes.")
         measure = self.metric(metric)

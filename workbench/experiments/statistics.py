@@ -125,7 +125,7 @@ def compare(
 
 
 def pseudo_values(parts: np.ndarray, combine: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """One number per unit for a pooled statistic, `combine(parts.mean(axis=0))`; parts is [units, k].
+    """One number for each row of `parts` towards the statistic `combine(parts.mean(axis=0))`.
 
     These are jackknife pseudo-values, centred so that their mean is the statistic itself. A ratio
     of totals, such as perplexity, can then be treated like any other mean.

@@ -10,6 +10,7 @@ describes. So a process may be killed at any moment.
 
 import fcntl
 import json
+import os
 import platform
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -44,7 +45,7 @@ _SCHEMA = pa.schema(_LEGIBLE | _KEY | _RUN)
 
 def read_store(path: PathLike) -> tuple[Plan, dict[Key, Run]]:
     """A store's plan, with variants rebuilt from their descriptions, and each of its runs once."""
-    folder = Path(path).expanduser()
+    folder = _folder(path)
     files = _parts(folder)  # Listed first: a writer's manifest is then new enough for all of them.
     manifest = _read_manifest(folder)
     try:
@@ -60,7 +61,7 @@ def open_store(
     path: PathLike, plan: Plan
 ) -> Iterator[tuple[dict[Key, Run], Callable[[Sequence[Run]], None]]]:
     """Create or resume a store. Yields the runs that it has, and a function that adds more."""
-    folder = Path(path).expanduser()
+    folder = _folder(path)
     with _locked(folder):
         manifest = _manifest_of(plan)
         if (folder / MANIFEST).exists():
@@ -87,6 +88,12 @@ def check_same_model(stored: Mapping[str, Any], ours: Mapping[str, Any], where: 
                 f"{stored.get(part)}, where {ours['name']} has {ours[part]}. Load the same weights "
                 f"(revision {stored.get('revision')}) at the same precision, or use another store."
             )
+
+
+def _folder(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or path == "":
+        raise WorkbenchError(f"store must be the path of a folder, not {path!r:.60}.")
+    return Path(path).expanduser()
 
 
 @contextmanager

@@ -15,7 +15,15 @@ from tqdm.auto import tqdm
 from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.experiments import cluster
-from workbench.experiments.plan import Plan, encode, identity_of, plain_prompt, several, variants_of
+from workbench.experiments.plan import (
+    MAX_RUNS,
+    Plan,
+    encode,
+    identity_of,
+    plain_prompt,
+    several,
+    variants_of,
+)
 from workbench.experiments.results import Row, SweepResults
 from workbench.experiments.running import Job, Progress, Work, run_jobs
 from workbench.experiments.runs import Key, Run
@@ -24,11 +32,11 @@ from workbench.generation.batcher import check_model
 from workbench.generation.request import INHERITED, Request
 from workbench.models.model import Model
 from workbench.models.prompts import Prompt
+from workbench.sampling.catalogue import SETTINGS
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.stage import Stage
 
 MAX_SAMPLERS = 100_000
-MAX_RUNS = 2_000_000
 # A batch that changes shape is copied, so its caches briefly take twice this.
 CACHE_BYTES = 384 * 2**20
 
@@ -47,7 +55,7 @@ def grid(base: Sampler | Stage | str | None = None, /, **lists: Any) -> list[Sam
     axes = {name: several(name, values) for name, values in lists.items()}
     if (size := math.prod(map(len, axes.values()))) > MAX_SAMPLERS:
         raise WorkbenchError(
-            f"This grid has {size:,} samplers, past the limit of {MAX_SAMPLERS:,}. Use fewer values."
+            f"This grid has {size:,} samplers, past the limit of {MAX_SAMPLERS:,}. Use fewer."
         )
 
     def sampler(engine: str | None = start.engine, **settings: Any) -> Sampler:
@@ -88,12 +96,9 @@ def sweep(
     check_model(model)
     if executor is not None:
         cluster.check_client(executor)
-    for name in options:
-        one_of("sweep option", name, INHERITED)
-    shared = Request("", max_tokens=max_tokens, **options)
-    options = {name: getattr(shared, name) for name in INHERITED}
+    options = _options(options | {"max_tokens": max_tokens})
     if samplers is None:
-        samplers = Sampler.for_model(model, think=shared.think)
+        samplers = Sampler.for_model(model, think=options["think"])
     variants = variants_of(samplers, cache_policy, stored=store is not None)
     given = _prompts(model, prompts, options)
     seed_list = _seeds(seeds, len(given) * len(variants))
@@ -174,6 +179,16 @@ def _collect(
     return computed
 
 
+def _options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Every shared option, checked and with its default."""
+    for name in given:
+        if name in SETTINGS:
+            raise WorkbenchError(f"{name} is a sampler's setting. Pass wb.grid({name}=[...]).")
+        one_of("sweep option", name, [*INHERITED, "seeds", "samplers", "store", "cache_policy"])
+    request = Request("", **given)
+    return {name: getattr(request, name) for name in INHERITED}
+
+
 def _prompts(
     model: Model, prompts: Any, options: Mapping[str, Any]
 ) -> list[tuple[str, Any, Prompt]]:
@@ -197,7 +212,7 @@ def _seeds(seeds: Any, runs_each: int) -> list[int]:
         raise WorkbenchError(
             f"seeds={seeds!r} could be a seed or a count. Pass a list, or range(8) for eight seeds."
         )
-    listed = several("seeds", itertools.islice(seeds, MAX_RUNS // runs_each + 1))
+    listed = several("seeds", seeds)
     if len(listed) * runs_each > MAX_RUNS:
         raise WorkbenchError(
             f"This sweep is past the limit of {MAX_RUNS:,} runs. Split it by prompts or seeds."

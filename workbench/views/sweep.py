@@ -87,7 +87,7 @@ def table_html(table: Table) -> Html:
 
 
 def heatmap_html(pivot: pd.DataFrame, action: Callable[[int, int], Mapping[str, Any]]) -> Html:
-    """A pivot as a grid of buttons. `action` gives the attributes of the one at a row and column."""
+    """A pivot as buttons. `action` gives the attributes of the one at a row and column."""
     values = pivot.to_numpy(float)
     shade = _scale(values.ravel().tolist())
     down, across = pivot.index, pivot.columns

@@ -1,0 +1,25 @@
+"""Sweep results whose runs a test dictates, with no model."""
+
+from workbench.experiments.plan import Plan, variants_of
+from workbench.experiments.results import Row, SweepResults
+from workbench.experiments.runs import Key, Run
+
+USUAL = {"tokens": (1, 2, 3, 4), "text": "a b c d", "answer": "", "finish_reason": "max_tokens"}
+USUAL |= {"error": None, "surprise": 1.0, "distortion": 0.0}
+
+
+def scripted(samplers, draw=lambda prompt, variant, seed: {}, prompts=3, seeds=1):
+    """`draw` gives the fields of a run that are not the usual ones, from its three indices."""
+    variants = variants_of(samplers, None, stored=False)
+    named = {str(prompt): str(prompt) for prompt in range(prompts)}
+    rows = [
+        Row(
+            variant,
+            Run(Key(prompt, variant.id, seed), prompt, **USUAL | draw(int(prompt), v, seed)),
+        )
+        for prompt in named
+        for v, variant in enumerate(variants)
+        for seed in range(seeds)
+    ]
+    plan = Plan({"name": "scripted"}, {"max_tokens": 4}, named, variants)
+    return SweepResults(plan, dict(enumerate(rows)))

@@ -1,0 +1,80 @@
+import os
+import signal
+from functools import partial
+
+import pandas as pd
+import pytest
+from distributed import Client, LocalCluster
+
+import workbench as wb
+
+PROMPTS = [f"Prompt {letter}" for letter in "abcdefgh"]
+GRID = wb.grid(temperature=[0.8, 1.0], top_k=[None, 20])
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 2}
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as client:
+        yield client
+
+
+def sweep(model, prompts=PROMPTS, samplers=GRID, **options):
+    return wb.sweep(model, prompts, samplers, seeds=range(4), max_tokens=5, **options)
+
+
+def test_results_equal_local_ones_with_one_load_on_each_worker(client, tmp_path):
+    def noting(recipe):
+        with (tmp_path / "loads").open("a") as loads:
+            print(os.getpid(), file=loads)
+        return recipe()
+
+    model = wb.tiny("llama", seed=1, kernels=False)
+    model.recipe = partial(noting, model.recipe)
+    remote, one_prompt = sweep(model, executor=client), sweep(model, "Alone", executor=client)
+    assert model.tokens_processed == 0
+    loads = (tmp_path / "loads").read_text().split()
+    assert len(loads) == len(set(loads)) > 0
+    local = sweep(model)
+    pd.testing.assert_frame_equal(remote.to_frame(), local.to_frame(), rtol=1e-4)
+    assert list(one_prompt.to_frame().tokens) == list(sweep(model, "Alone").to_frame().tokens)
+    # Each of four tasks reads the opening that the prompts share; nothing else is repeated.
+    assert remote.work.computed == local.work.computed + 3 * len("Prompt ")
+
+
+def test_a_model_wrapped_by_hand_travels_by_value(client):
+    tiny = wb.tiny("mamba2", kernels=False)
+    model = wb.Model(tiny.module, tiny.tokenizer, kernels=False)
+    remote, local = (sweep(model, "a", executor=each).to_frame() for each in (client, None))
+    pd.testing.assert_frame_equal(remote, local, rtol=1e-4)
+
+
+def test_a_worker_with_other_weights_is_refused(client):
+    model = wb.tiny("llama", seed=2, kernels=False)
+    model.recipe = partial(wb.tiny, "llama", seed=3, kernels=False)
+    with pytest.raises(wb.WorkbenchError, match="other weights"):
+        sweep(model, "a", executor=client)
+
+
+def test_a_killed_worker_loses_and_doubles_nothing(client, tmp_path):
+    fuse = tmp_path / "fuse"
+
+    @wb.stage
+    def fatal(candidates, history):
+        if history.prompt[-1] == ord("e") and len(history.generated) == 2 and fuse.exists():
+            fuse.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return candidates
+
+    model, samplers = (
+        wb.tiny("llama", kernels=False),
+        [sampler.with_stage(fatal) for sampler in GRID],
+    )
+    local = sweep(model, samplers=samplers)
+    fuse.touch()
+    remote = sweep(model, samplers=samplers, executor=client, store=tmp_path / "store")
+    assert not fuse.exists()
+    pd.testing.assert_frame_equal(remote.to_frame(), local.to_frame(), rtol=1e-4)
+    assert len(pd.read_parquet(tmp_path / "store")) == len(local)
+    assert sweep(model, samplers=samplers, store=tmp_path / "store").work.ran == 0

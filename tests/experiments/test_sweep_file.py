@@ -1,0 +1,66 @@
+import json
+
+import pytest
+
+import workbench as wb
+from tests.support import ROOT
+from workbench.experiments import sweep_file
+from workbench.experiments.sweep_file import run_sweep_file
+
+
+@pytest.fixture(autouse=True)
+def loaded(monkeypatch, tmp_path):
+    """Names that were loaded. Each gives a tiny model, since loading has its own tests."""
+    names = []
+    monkeypatch.setattr(sweep_file, "load", lambda name: names.append(name) or wb.tiny("llama"))
+    monkeypatch.chdir(tmp_path)
+    return names
+
+
+def test_the_bundled_example_runs_and_resumes(tmp_path, loaded):
+    example = ROOT / "data/sweeps/temperature.yaml"
+    results = run_sweep_file(example)
+    assert results.axes == {"temperature": [0.7, 1.0, 1.5], "min_p": [None, 0.1]}
+    assert (loaded, len(results)) == (["HuggingFaceTB/SmolLM2-135M-Instruct"], 144)
+    assert run_sweep_file(example, store=tmp_path / "temperature.sweep").work.ran == 0
+
+
+def test_paths_are_relative_to_the_file(tmp_path, loaded):
+    (tmp_path / "study/weights").mkdir(parents=True)
+    (tmp_path / "study/p.csv").write_text("a,b\nx,y\n")
+    fields = {"model": "weights", "prompts": "p.csv", "column": "b", "store": "out", "seeds": [7]}
+    fields |= {"samplers": {"greedy": {"temperature": 0}, "pure": {}}, "max_tokens": 2}
+    (tmp_path / "study/s.json").write_text(json.dumps(fields))
+    frame = run_sweep_file(tmp_path / "study/s.json").to_frame()
+    assert frame[["prompt", "sampler", "seed"]].values.tolist() == [
+        ["y", "greedy", 7],
+        ["y", "pure", 7],
+    ]
+    assert loaded == [tmp_path / "study/weights"]
+    assert (tmp_path / "study/out/_manifest.json").exists()
+
+
+def test_grids_add_up(tmp_path):
+    text = "{model: m, prompts: [a], max_tokens: 1, grid: [{top_k: 2}, {eta_cutoff: [3e-4]}]}"
+    (tmp_path / "s.yaml").write_text(text)
+    assert run_sweep_file("s.yaml").axes == {"top_k": [2, None], "eta_cutoff": [None, 0.0003]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("prompts: [a]", "needs model"),
+        ("model: m", "needs prompts"),
+        ("{model: m, prompts: [a], sedes: 2}", "seeds"),
+        ("{model: m, prompts: [a], seeds: 0}", "seeds"),
+        ("{model: m, prompts: [a], grid: 3}", "A grid must"),
+        ("{model: m, prompts: [a], grid: {top_p: [7]}}", "top_p"),
+        ("{model: m, prompts: [a], grid: {}, samplers: {}}", "both"),
+        ("model: [", "YAML"),
+    ],
+)
+def test_a_bad_file_is_refused_before_the_model_loads(tmp_path, loaded, text, message):
+    (tmp_path / "s.yaml").write_text(text)
+    with pytest.raises(wb.WorkbenchError, match=rf"s\.yaml.*{message}"):
+        run_sweep_file("s.yaml")
+    assert loaded == []
