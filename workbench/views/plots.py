@@ -1,0 +1,57 @@
+"""A trace as a figure to keep."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench.views import theme
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from workbench.traces.trace import Trace
+
+_NAMED_PEAKS = 6
+
+
+def plot_trace(trace: Trace) -> Figure:
+    """Entropy, surprise and survivors by step. The most surprising tokens are named."""
+    figure, (entropy, surprise, survivors) = theme.figure(3, width=9, height=5.2, sharex=True)
+    edges = np.arange(len(trace) + 1) - 0.5
+    if trace.unrecorded():
+        entropy.set_title("Entropy is not kept with record=False", fontsize=9, loc="left")
+    else:
+        grey = {"color": theme.GREY, "alpha": 0.35, "fill": True}
+        entropy.stairs(trace.column("entropy"), edges, label="model", **grey)
+        entropy.stairs(trace.column("final_entropy"), edges, color=theme.BLUE, label="final")
+        entropy.legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 0.95))
+
+    nats = trace.column("surprise")
+    surprise.stairs(np.where(np.isfinite(nats), nats, np.nan), edges, color=theme.ORANGE, fill=True)
+    surprise.margins(y=0.2)
+    for step in _peaks(nats):
+        label = theme.plot_text(theme.visible(trace[step].text))
+        above = {"xytext": (0, 2), "textcoords": "offset points", "ha": "center"}
+        surprise.annotate(label, (step, nats[step]), fontsize=8, **above)
+
+    counts = trace.column("survivors")
+    survivors.stairs(counts, edges, baseline=0.7, color=theme.BLUE, alpha=0.7, fill=True)
+    survivors.set_ylim(0.7, 2 * counts.max(initial=5))
+    survivors.set(yscale="log", xlabel="step", ylabel="survivors", xlim=(-0.5, edges[-1] + 0.5))
+    survivors.yaxis.set_major_formatter("{x:,.0f}")
+    survivors.tick_params(axis="y", which="minor", labelleft=False)
+    entropy.set_ylabel("entropy (nats)")
+    surprise.set_ylabel("surprise (nats)")
+    figure.align_ylabels()
+    return figure
+
+
+def _peaks(values: np.ndarray) -> list[int]:
+    """The highest steps that lie far enough apart for their labels not to meet."""
+    chosen: list[int] = []
+    for step in np.argsort(-values)[: 10 * _NAMED_PEAKS].tolist():
+        if np.isfinite(values[step]) and all(abs(step - c) > len(values) / 10 for c in chosen):
+            chosen.append(step)
+    return chosen[:_NAMED_PEAKS]

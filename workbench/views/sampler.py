@@ -1,0 +1,73 @@
+"""A sampler: its stages in order, each value, and where that value came from."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING
+
+from workbench.views import theme
+from workbench.views.theme import Html, tag
+
+if TYPE_CHECKING:
+    from workbench.sampling.sampler import Sampler
+    from workbench.sampling.stage import Stage
+
+
+def sampler_html(sampler: Sampler) -> Html:
+    """A row for each setting, under the stage that reads it."""
+    rows: list[list[object]] = []
+    for position, stage in enumerate(sampler.stages):
+        name: object = tag("span", theme.muted(f"{position + 1} "), stage.name, title=stage.help)
+        controls = [
+            control
+            for control in sampler.controls
+            if control.position == position and control.key in sampler.sources
+        ]
+        if not controls:
+            rows.append([name, "", "", theme.muted(summary(stage))])
+        for key, _, setting, value in controls:
+            given = tag("span", f"{key} = {value_text(value)}", cls="wb-mono")
+            source = sampler.sources[key]
+            colour = theme.BLUE if source == "explicit" else theme.GREY
+            rows.append([name, given, theme.badge(source, colour), theme.muted(setting.help)])
+            name = ""
+    chain = theme.table(["stage", "setting", "from", "meaning"], rows)
+    return theme.card(
+        "Sampler",
+        chain if rows else theme.muted("No stages: it draws from the model's own distribution."),
+        *ignored_notes(sampler),
+        facts=[sampler.engine and f"as {sampler.engine} runs it"],
+    )
+
+
+def ignored_notes(sampler: Sampler) -> list[Html]:
+    """A warning for each setting that has no effect."""
+    return [
+        theme.note(f"{name} is ignored: {reason}", kind="warning")
+        for name, reason in sampler.ignored.items()
+    ]
+
+
+def settings_line(sampler: Sampler) -> str:
+    """The engine, settings and any stages without settings, in one line."""
+    parts = [f"{name} {value_text(value)}" for name, value in sampler.settings.items()]
+    parts += [stage.name for stage in sampler.stages if not stage.given]
+    line = ", ".join(parts) or "no stages"
+    return f"{sampler.engine}: {line}" if sampler.engine else line
+
+
+def stage_values(stage: Stage) -> str:
+    """The values given to a stage, without their names."""
+    return ", ".join(map(value_text, stage.given.values()))
+
+
+def summary(stage: Stage) -> str:
+    """The first paragraph of a stage's help."""
+    return " ".join(stage.help.partition("\n\n")[0].split())
+
+
+def value_text(value: object) -> str:
+    """A setting's value, shortened if it is a long list or mapping."""
+    if isinstance(value, float):
+        return f"{value:g}"
+    return textwrap.shorten(repr(value), 40, placeholder=" …")

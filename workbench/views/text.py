@@ -1,0 +1,98 @@
+"""Tokens as running text: the part that the trace view and the tuner share."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from workbench.views import theme
+from workbench.views.theme import Html, tag
+
+if TYPE_CHECKING:
+    from workbench.traces.step import Step
+    from workbench.traces.trace import Trace
+
+CSS = theme.stylesheet("text.css")
+FULL_SURPRISE = 6  # Nats at which the colour is strongest: a chance of 1 in 400.
+PART = "◦"  # Stands for a token that ends no character.
+MARKS = {
+    "thinking": "thinking",
+    "tool_call": "tool call",
+    "stop": "stop string",
+    "forced": "forced",
+    "drafted": "drafted",
+    "impossible": "the sampler could never draw it",
+}
+ENDINGS = {
+    None: "running",
+    "eos": "ended by the model",
+    "stop": "reached a stop string",
+    "grammar": "grammar complete",
+    "max_tokens": "cut at max_tokens",
+    "context_limit": "reached the model's context limit",
+    "scored": "scored text",
+}
+# Real spaces and line breaks stay, so that the text wraps, copies and runs right to left.
+_WHITESPACE = str.maketrans({" ": "<i> </i>", "\n": "<u>↵</u>\n", "\t": "<u>⇥</u>"})
+
+
+def pieces(trace: Trace, start: int = 0) -> Iterator[tuple[Step, str]]:
+    """Each step from `start`, with its text. A split character goes to the token that ends it."""
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    for step in trace[max(start - 3, 0) :]:  # A character is at most four bytes.
+        if trace.vocabulary is None:
+            text = f" {step.text}"
+        else:
+            text = decoder.decode(trace.vocabulary.pieces[step.token]) or PART
+        if step.index >= start:
+            yield step, text
+
+
+def marks_of(step: Step) -> list[str]:
+    """The keys of `MARKS` that hold for a step."""
+    dictated = step.recorded and step.forced_by is not None
+    holds = {
+        "forced": step.origin == "forced" or dictated,
+        "drafted": step.origin == "drafted",
+        "impossible": not step.final_prob,
+    }
+    return [mark for mark in MARKS if holds.get(mark, step.segment == mark)]
+
+
+def spelled(text: str) -> Html:
+    """Text whose whitespace shows."""
+    return Html(theme.escape(theme.printable(text, keep="\n\t")).translate(_WHITESPACE))
+
+
+def span(step: Step, content: Html, *classes: str, style: str = "") -> Html:
+    """One token, coloured by surprise. The colour is inline, so it outlives Jupyter's sanitizer."""
+    names = " ".join(f"wb-{name}" for name in ("t", *marks_of(step), *classes))
+    colour = theme.heat(step.surprise / FULL_SURPRISE)
+    return tag("span", content, cls=names, style=f"background-color:{colour}{style}")
+
+
+def passage(spans: Iterable[Html]) -> Html:
+    """The box that holds the tokens."""
+    return tag("div", *spans, cls="wb-text", style="white-space:pre-wrap")
+
+
+def key(marks: Iterable[str] = ()) -> Html:
+    """The legend of the colours, and of the marks in use."""
+    used = set(marks)
+    samples = (tag("span", words, cls=f"wb-{m}") for m, words in MARKS.items() if m in used)
+    return theme.legend({}, theme.ramp("surprise 0", f"{FULL_SURPRISE}+ nats"), *samples)
+
+
+def ending(trace: Trace) -> str:
+    """Why the run ended, in words."""
+    words = ENDINGS.get(trace.finish_reason) or str(trace.finish_reason)
+    return f"{words}, with the grammar unfinished" if trace.cut_short else words
+
+
+def prompt_text(trace: Trace) -> str:
+    """The prompt as it was typed, or else as the model saw it."""
+    if typed := trace.meta.get("prompt"):
+        return typed
+    tokens = trace.prompt_tokens
+    return trace.vocabulary.decode(tokens) if trace.vocabulary else str(tokens)

@@ -1,0 +1,139 @@
+"""A trace as coloured text, and a replay of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from workbench.traces.summary import Alternative
+from workbench.views import text, theme
+from workbench.views.sampler import sampler_html, settings_line
+from workbench.views.step import account
+from workbench.views.theme import Html, number, percent, tag
+
+if TYPE_CHECKING:
+    from workbench.traces.replay import Replay
+    from workbench.traces.step import Step
+    from workbench.traces.trace import Trace
+
+_LINES = 6  # Of alternatives, as text.css lays them out.
+_SHORT_PROMPT = 240
+
+
+def trace_html(trace: Trace) -> Html:
+    """The text coloured by surprise, with each token's alternatives on hover."""
+    steps = list(text.pieces(trace))
+    peak = max((step for step, _ in steps), key=lambda step: step.surprise, default=None)
+    spans = (_hoverable(step, piece, step is peak) for step, piece in steps)
+    marks = {mark for step, _ in steps for mark in text.marks_of(step)}
+    return theme.card(
+        "Trace",
+        _prompt(trace),
+        tag("div", text.passage(spans), cls="wb-reader") if steps else theme.muted("No tokens."),
+        tag("div", text.key(marks), theme.muted("Hover a token for its rivals."), cls="wb-row"),
+        *_notes(trace),
+        _speculation(trace),
+        facts=facts_of(trace),
+        css=text.CSS,
+    )
+
+
+def trace_page(trace: Trace) -> str:
+    """A standalone HTML document."""
+    return theme.page("Trace", trace_html(trace), sampler_html(trace.sampler))
+
+
+def facts_of(trace: Trace) -> list[str]:
+    """What made the trace and how it ended."""
+    model = str(trace.meta.get("model", "")).rpartition("/")[2]
+    facts = [model, settings_line(trace.sampler), f"seed {trace.seed}"]
+    facts.append(f"{len(trace):,} tokens, {text.ending(trace)}")
+    if policy := trace.meta.get("policy"):
+        facts.append(f"lossy cache: {policy}")
+    return [fact for fact in facts if fact]
+
+
+def replay_html(replay: Replay) -> Html:
+    """The old text, marked where the new sampler would leave it, and that step in full."""
+    at = replay.diverges_at
+    spans = [
+        text.span(step, text.spelled(piece), *["diverges"] * (step.index == at))
+        for step, piece in text.pieces(replay.trace)
+    ]
+    step = None if at is None else replay[at]
+    return theme.card(
+        "Replay",
+        theme.note(verdict(replay, at), kind="info" if at is None else "warning"),
+        tag("div", text.passage(spans[: len(replay)]), cls="wb-scroll"),
+        text.key(),
+        step and account(step.explanation, step.old_token),
+        facts=[settings_line(replay.sampler), f"seed {replay.trace.seed}"],
+        css=text.CSS,
+    )
+
+
+def verdict(replay: Replay, at: int | None) -> Html:
+    """Where the text first changes, as a sentence."""
+    if at is None:
+        return theme.join(["The text does not change."])
+    old, new = theme.token(replay[at].old_text), theme.token(replay[at].text, theme.RED)
+    later = theme.muted(" Later steps are conditional on the old text.")
+    return theme.join([f"The text changes at step {at:,}: ", old, " becomes ", new, ".", later])
+
+
+def leaders(step: Step, count: int) -> Sequence[Alternative]:
+    """At most `count` of a step's alternatives, its own token among them."""
+    others = [other for other in step.alternatives if other.id != step.token][: count - 1]
+    return [other for other in step.alternatives if other in others or other.id == step.token]
+
+
+def _hoverable(step: Step, piece: str, peak: bool) -> Html:
+    lines = [f"step {step.index} · {step.surprise:.2f} nats · {number(step.survivors)} left"]
+    if step.recorded:
+        rivals = leaders(step, _LINES)
+    else:
+        rivals = [Alternative(step.token, step.text, step.raw_prob, step.final_prob, None)]
+    lines.append(f"  {'model':>6} {'final':>10}")
+    for token, label, raw, final, remover in rivals:
+        outcome = f"✕ {remover:.8}" if remover and not final else percent(final)
+        mark = "▸" if token == step.token else " "
+        lines.append(f"{mark} {percent(raw):>6} {outcome:>10}  \u2068{theme.visible(label)}\u2069")
+    widths = [rival.raw_prob for rival in rivals] + [0] * (_LINES - len(rivals))
+    bars = ",".join(f"{width:.0%} 18px" for width in widths)
+    content = tag("span", text.spelled(piece), title="\n".join(lines))
+    return text.span(step, content, *["peak"] * peak, style=f";--bars:{bars}")
+
+
+def _prompt(trace: Trace) -> Html:
+    prompt = text.prompt_text(trace)
+    shown = theme.prose(prompt)
+    if len(prompt) > _SHORT_PROMPT or prompt.count("\n") > 2:
+        shown = theme.details(f"Prompt of {len(trace.prompt_tokens):,} tokens", shown)
+    return tag("div", shown, cls="wb-prompt")
+
+
+def _notes(trace: Trace) -> list[Html]:
+    notes = [theme.note(trace.error, kind="error")] if trace.error else []
+    notes += [
+        theme.note(f"A tool call was kept as text: {event.error}", kind="warning")
+        for event in trace.events
+        if event.error
+    ]
+    if impossible := trace.impossible:
+        count = f"{len(impossible):,} of these {len(trace):,} tokens"
+        notes.append(theme.note(f"The sampler could never draw {count}.", kind="warning"))
+    if trace.unrecorded():
+        notes.append(theme.note("Made with record=False, so there are no alternatives to show."))
+    if reuse := trace.reuse:
+        served = f"The cache served {reuse.reused:,} of {reuse.prompt_length:,} prompt tokens."
+        notes.append(theme.muted(f"{served} {reuse.why}"))
+    return notes
+
+
+def _speculation(trace: Trace) -> Html | None:
+    if not trace.rounds:
+        return None
+    from workbench.generation.acceptance import speculation_report
+    from workbench.views.speculation import speculation_stats
+
+    return speculation_stats(speculation_report(trace))
