@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from workbench.models.model import Model
 
 # Rounding builds up through the layers, so each is many units in the last place.
-TOLERANCES = {"float32": 3e-4, "float16": 0.02, "bfloat16": 0.15, "fp8": 0.15}
+TOLERANCES = {"float32": 3e-4, "float16": 0.02, "bfloat16": 0.15, "fp8": 0.25}
 
 
 @dataclass(frozen=True)
@@ -140,9 +140,12 @@ def _fresh(source: Source, text: Text, model: "Model | None") -> Context:
 def _tolerance(reading: Reading) -> float:
     keys = reading.contents.keys
     computed_in = "float32" if keys is None else str(keys.dtype).rpartition(".")[2]
-    # Rounding can tip a number into the next of 2^bits bins, which span up to twice the largest.
+    # Rounding can tip a number into the next bin, which later layers amplify. The bins span up
+    # to twice the largest number, so this allows two of them.
     return max(
-        2.5 / (2 ** int(name[:-4]) - 1) if name.endswith("-bit") else TOLERANCES.get(name, 0)
+        max(0.1, 4 / (2 ** int(name[:-4]) - 1))
+        if name.endswith("-bit")
+        else TOLERANCES.get(name, 0)
         for name in [computed_in, *reading.contents.dtype.split("/")]
     )
 

@@ -71,7 +71,8 @@ def by_head(state: mx.array) -> np.ndarray:
 def _reading(label: str, layer: Layer) -> Reading:
     # An engineer's subclass is never trimmed on trust, but it is shown as its base lays it out.
     kind = next((KINDS[base] for base in type(layer).__mro__ if base in KINDS), UNKNOWN)
-    if kind is not UNKNOWN and any(array.shape[:1] > (1,) for array in arrays_in(layer)):
+    is_known = kind is not UNKNOWN or hasattr(layer, "left_padding")
+    if is_known and any(array.shape[:1] > (1,) for array in arrays_in(layer)):
         raise WorkbenchError(f"Layer {label} holds a batch. Inspect one row of it at a time.")
     if kind is kind_of(layer):
         held = contents(layer)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _LABELS = 72  # Token labels that fit under a map.
 _PIXELS = 600  # Past this many positions, a column shows the most extreme of several.
+_GROUND = 0.14  # The opacity of the grey that stands for zero.
+_NOT_FINITE = {"NaN or infinite": theme.PURPLE}
 
 
 def norms_html(norms: "NormTable") -> Html:
@@ -36,12 +38,9 @@ def norms_html(norms: "NormTable") -> Html:
     key = theme.legend(
         {"half the head's median or less": theme.BLUE, "twice or more": theme.ORANGE}
         | ({} if np.isfinite(norms[["key_norm", "value_norm"]]).all(axis=None) else _NOT_FINITE),
-        "A band for each layer, a row in it for each head. Blank is near the median or not held.",
+        "A band for each layer, a row in it for each head. Grey is the median; blank is not held.",
     )
     return theme.card("Key and value norms", *maps, key, css=CSS)
-
-
-_NOT_FINITE = {"NaN or infinite": theme.PURPLE}
 
 
 def _relative(survey: "Survey", norms: np.ndarray, length: int) -> np.ndarray:
@@ -83,16 +82,16 @@ def diff_html(diff: "CacheDiff") -> Html:
 def diff_parts(diff: "CacheDiff") -> list[Html]:
     """The verdict and, if the caches differ, where."""
     if diff.first is None:
-        error = f" to rounding. The largest relative error is {diff.largest_error:.1e}."
+        error = f" to rounding. The largest relative error is {diff.largest_error:.2g}."
         if diff.logit_error is not None:
-            error += f" The next token's logits are within {diff.logit_error:.1e} of a fresh pass."
+            error += f" The next token's logits are within {diff.logit_error:.2g} of a fresh pass."
         return [theme.note(tag("b", "The caches agree"), error)]
     parts = [theme.note(tag("b", "First difference: "), str(diff.first), ".", kind="error")]
     if diff.tokens_part_at is not None:
         parts.append(theme.note(f"The tokens themselves differ at {diff.tokens_part_at:,}."))
     if length := max(map(len, diff.errors.values()), default=0):
         shades = {
-            layer: np.pad(_severity(errors, diff.tolerance), (0, length - len(errors)))[None]
+            layer: _severity(errors, diff.tolerance, length)
             for layer, errors in diff.errors.items()
         }
         key = theme.ramp("just past the tolerance", "wholly different, missing or NaN", theme.RED)
@@ -105,8 +104,9 @@ def diff_parts(diff: "CacheDiff") -> list[Html]:
     return [*parts, table if len(rows) <= 6 else theme.details(f"All {len(rows)} parts", table)]
 
 
-def _severity(errors: np.ndarray, tolerance: float) -> np.ndarray:
-    return np.where(errors > tolerance, 0.25 + 0.75 * np.minimum(errors, 1), 0)
+def _severity(errors: np.ndarray, tolerance: float, length: int) -> np.ndarray:
+    shades = (errors > tolerance) * (0.25 + 0.75 * np.minimum(errors, 1))
+    return np.pad(shades, (0, length - len(errors)), constant_values=np.nan)[None]
 
 
 def _map(by_layer: Mapping[str, np.ndarray], text: "Text", colour: str = theme.ORANGE) -> Html:
@@ -118,7 +118,7 @@ def _map(by_layer: Mapping[str, np.ndarray], text: "Text", colour: str = theme.O
         tag("div", None if index % every else name, style=f"height:{len(heads) * height}px")
         for index, (name, heads) in enumerate(by_layer.items())
     )
-    step = -(-length // _LABELS)
+    step = 1 if length <= _LABELS else -(-2 * length // _LABELS)
     tokens = (
         tag(
             "span",
@@ -153,14 +153,16 @@ def _label(text: "Text", position: int, numbered: bool) -> str:
 
 
 def _png(values: np.ndarray, colour: str) -> str:
-    """Translucent, so that it suits any page: `colour` above zero, blue below."""
-    values = np.nan_to_num(values, nan=0, posinf=np.inf, neginf=-1)
+    """Translucent, so that it suits any page: `colour` above zero, blue below, blank for NaN."""
     if (length := values.shape[1]) > _PIXELS:
         starts = np.arange(_PIXELS) * length // _PIXELS
-        high, low = (extreme.reduceat(values, starts, 1) for extreme in (np.maximum, np.minimum))
+        high, low = (extreme.reduceat(values, starts, 1) for extreme in (np.fmax, np.fmin))
         values = np.where(high >= -low, high, low)
     rgb = np.where(values[..., None] < 0, to_rgb(theme.BLUE), to_rgb(colour))
     rgb[np.isinf(values)] = to_rgb(theme.PURPLE)
+    strength = np.minimum(np.abs(values), 1)[..., None]
+    opacity = strength + _GROUND * (1 - strength)
+    rgb = (rgb * strength + np.multiply(to_rgb(theme.GREY), opacity - strength)) / opacity
     image = io.BytesIO()
-    imsave(image, np.dstack([rgb, np.minimum(np.abs(values), 1)]), format="png")
+    imsave(image, np.nan_to_num(np.dstack([rgb, opacity])).clip(0, 1), format="png")
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

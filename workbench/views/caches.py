@@ -25,7 +25,7 @@ _COLOURS = {
 }
 _CELLS = 20  # With more slots in use than this, consecutive tokens are drawn as one run.
 _RUNS = 96
-_KEY = "Slots are in memory order, over their token's position. The newest is underlined."
+_KEY = "Slots are in memory order, each with its position. Colour deepens towards the newest."
 
 
 def colour_of(kind: str) -> str:
@@ -116,7 +116,7 @@ def slots_html(slots: "SlotTable") -> Html:
 def memory_html(memory: "MemoryTable") -> Html:
     kinds = [kind for kind in memory if kind != "total"]
     colours = {k: _COLOURS.get(k, c) for k, c in zip(kinds, cycle([theme.GREY, theme.RED]))}
-    largest = memory["total"].max()
+    largest, shown_columns = memory["total"].max(), list(memory) if len(kinds) > 1 else ["total"]
 
     def row(tokens: int, sizes: pd.Series) -> list[object]:
         parts = [
@@ -124,11 +124,11 @@ def memory_html(memory: "MemoryTable") -> Html:
             for k in kinds
             if not np.isnan(sizes["total"])
         ]
-        shown = ["unknown" if np.isnan(size) else theme.size(size) for size in sizes]
+        shown = ["unknown" if np.isnan(size) else theme.size(size) for size in sizes[shown_columns]]
         return [tokens, *shown, tag("div", *parts, cls="wb-stack")]
 
     rows = [row(tokens, sizes) for tokens, sizes in memory.iterrows()]
-    table = theme.table(["tokens", *memory, ""], rows, "r" * (len(kinds) + 2) + "l")
+    table = theme.table(["tokens", *shown_columns, ""], rows, "r" * len(shown_columns) + "rl")
     return theme.card(
         "Memory against context length",
         tag("div", table, cls="wb-layers"),
@@ -177,7 +177,7 @@ def _strip(positions: np.ndarray, text: "Text", colour: str, cells: int = _CELLS
             "span",
             tag("bdi", words or " "),
             tag("small", span),
-            cls="wb-newest" if last == newest else None,
+            cls="wb-newest" if first == newest else None,
             style=f"flex:{width};background-color:{shade}",
             title=f"{where}: position {span} {words}",
         )

@@ -17,6 +17,11 @@ _EVENT_COLOURS = {"hit": theme.BLUE, "miss": theme.ORANGE, "evict": theme.RED, "
 
 
 def prefix_html(tree: "PrefixTable") -> Html:
+    return theme.card("Prefix cache", *prefix_parts(tree), css=CSS)
+
+
+def prefix_parts(tree: "PrefixTable") -> list[Html]:
+    """The totals, the tree and the log."""
     used, kinds = tree["nbytes"].sum(), tree.log["kind"].value_counts()
     budget = f"{theme.size(used)} of {theme.size(tree.max_bytes)}"
     figures = {
@@ -30,7 +35,7 @@ def prefix_html(tree: "PrefixTable") -> Html:
     parts = [theme.stats(figures), _tree(tree) if len(tree) else theme.muted("Nothing is stored.")]
     if len(tree.log):
         parts.append(_log(tree.log))
-    return theme.card("Prefix cache", *parts, css=CSS)
+    return parts
 
 
 def _tree(tree: "PrefixTable") -> Html:
@@ -51,7 +56,7 @@ def _tree(tree: "PrefixTable") -> Html:
         lines = (tag("span", cls=f"wb-guide wb-{guide}") for guide in guides[-_DEPTH:])
         saved = theme.badge(f"◆ {theme.size(node.checkpoint_bytes)}", theme.PURPLE)
         drawn = tag("div", *lines, edge, label, cls="wb-node")
-        span = f"{node.start:,}–{node.stop - 1:,}"
+        span = "–".join(f"{end:,}" for end in sorted({node.start, node.stop - 1}))
         rows.append(
             [drawn, span, saved if node.checkpoint else "", theme.size(node.nbytes), node.hits]
         )
@@ -62,21 +67,25 @@ def _tree(tree: "PrefixTable") -> Html:
 
 def _guides(nodes: list[Any]) -> Iterator[list[str]]:
     """For each node, the lines to its left. An only child stays in its parent's column."""
-    children: dict[int, list[int]] = {}
-    for node in nodes:
-        if not pd.isna(node.parent):
-            children.setdefault(node.parent, []).append(node.id)
-    below: dict[int, list[str]] = {}
-    for node in nodes:
-        siblings, inherited = children.get(node.parent, []), below.get(node.parent, [])
-        is_fork, is_last = len(siblings) > 1, siblings[-1:] == [node.id]
-        below[node.id] = inherited + ["blank" if is_last else "through"] * is_fork
-        yield inherited + (["last" if is_last else "fork"] if is_fork else ["on"] * bool(siblings))
+    parents = [None if pd.isna(node.parent) else node.parent for node in nodes]
+    children: dict[int | None, list[int]] = {}
+    for node, parent in zip(nodes, parents, strict=True):
+        children.setdefault(parent, []).append(node.id)
+    below: dict[int | None, list[str]] = {None: []}
+    for node, parent in zip(nodes, parents, strict=True):
+        is_fork, is_last = len(children[parent]) > 1, children[parent][-1] == node.id
+        below[node.id] = below[parent] + ["blank" if is_last else "through"] * is_fork
+        yield below[parent] + ["last" if is_last else "fork"] * is_fork
 
 
 def _shortened(text: str) -> str:
     short = text if len(text) <= 100 else f"{text[:64]} … {text[-32:]}"
     return theme.printable(short.replace("\n", "↵"))
+
+
+def _subject(event: Any) -> Html:
+    then = theme.muted("then ") if event.kind == "hit" else None  # What the hit did not cover.
+    return theme.join([then, theme.token(event.text[:32])] if event.text else [])
 
 
 def _log(log: pd.DataFrame) -> Html:
@@ -86,7 +95,7 @@ def _log(log: pd.DataFrame) -> Html:
             theme.badge(event.kind, _EVENT_COLOURS.get(event.kind, theme.GREY)),
             event.tokens,
             theme.size(event.nbytes) if event.nbytes else "",
-            theme.token(event.text[:32]) if event.text else "",
+            _subject(event),
             theme.muted(event.detail),
         ]
         for event in log[::-1][:_EVENTS].itertuples()
