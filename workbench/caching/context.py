@@ -149,7 +149,8 @@ class Context:
         """
         end = self._stage(ids)
         if self.needs_checkpoints:
-            self._pins |= {end - 1, *(whole_number("A boundary", count) for count in boundaries)}
+            marks = {whole_number("A boundary", count) for count in boundaries}
+            self._pins |= {max(end - 1, 1), *marks}
         return self._prefill(len(self), self._tokens[len(self) :])
 
     def checkpoint(self, *, pin: bool = False) -> None:

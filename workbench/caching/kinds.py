@@ -5,7 +5,7 @@ subclass may keep state that we cannot see, so it is unknown and is only ever co
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -382,11 +382,10 @@ def layers_of(cache: Iterable[Layer]) -> list[Layer]:
 
 def nested_like(cache: Iterable[Layer], layers: Iterable[Layer]) -> Cache:
     """The inverse of `layers_of`: `layers` in the nesting of `cache`."""
-    supply: Iterator[Layer] = iter(layers)
-
-    def replace(layer: Layer) -> Layer:
+    supply, nested = iter(layers), []
+    for layer in cache:
         if type(layer) is stock.CacheList:
-            return stock.CacheList(*map(replace, layer.caches))
-        return None if layer is None else next(supply)
-
-    return [replace(layer) for layer in cache]
+            nested.append(stock.CacheList(*nested_like(layer.caches, supply)))
+        else:
+            nested.append(None if layer is None else next(supply))
+    return nested

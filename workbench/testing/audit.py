@@ -16,7 +16,7 @@ from workbench.errors import WorkbenchError, whole_number
 from workbench.models.model import Model
 from workbench.testing.sequences import Step, Steps, cost, random_sequences, shrunk
 
-_FAILURES_SHRUNK = 3  # Shrinking finds a local minimum, so it starts from a few places.
+_FAILURES_SHRUNK = 2  # Shrinking finds a local minimum, so it starts from more than one place.
 _LONGEST_CHECKED = 16  # Model.forward may split a longer step in two if asked for logits.
 # Allowed error, as a share of the largest logit.
 _FLOAT32_ROUNDING, _HALF_ROUNDING = 5e-5, 0.05
