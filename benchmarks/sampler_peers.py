@@ -73,7 +73,7 @@ class LlamaChain:
 
 def transformers_processors(settings: dict):
     """The processors that `generate` itself would build, in its order."""
-    from transformers import GenerationConfig, GenerationMixin
+    from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig
 
     native = {"top_k": None, **settings}
     native["repetition_penalty"] = native.pop("repeat_penalty", None)
@@ -81,7 +81,9 @@ def transformers_processors(settings: dict):
         native["sequence_bias"] = [[[token], offset] for token, offset in bias.items()]
     config = GenerationConfig(do_sample=True, num_beams=1, **native)
     config._eos_token_tensor = None
-    return GenerationMixin()._get_logits_processor(config, input_ids_seq_length=0, device="cpu")
+    model = GenerationMixin()
+    model.config = PreTrainedConfig()
+    return model._get_logits_processor(config, input_ids_seq_length=0, device="cpu")
 
 
 def mlx_lm_chain(settings: dict):

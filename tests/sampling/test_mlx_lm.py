@@ -15,6 +15,14 @@ from tests.sampling import reference
 from workbench.testing import strategies
 
 
+@pytest.fixture(autouse=True, scope="module")
+def uncompiled():
+    """On a CPU, mlx-lm's samplers would call a C++ compiler for each new setting."""
+    mx.disable_compile()
+    yield
+    mx.enable_compile()
+
+
 @given(strategies.samplers("mlx-lm"), strategies.steps(min_size=201, ties=False))
 def test_the_mlx_lm_engine_is_the_installed_mlx_lm(sampler, step):
     sampler = sampler.replace(xtc_probability=round(sampler.settings.get("xtc_probability", 0)))

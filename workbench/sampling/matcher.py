@@ -4,6 +4,7 @@ Copying a matcher costs time in proportion to the text. So a position is only a 
 before it, and all positions of a run share one matcher, which rolls to whichever is asked about.
 """
 
+import re
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
@@ -63,8 +64,9 @@ def _reason(matcher: "LLMatcher") -> str:
     message = matcher.get_error().split("\n<state>")[0]
     if message.startswith("NoExtension"):
         return "no text can match it"
-    lines = [line.strip() for line in message.splitlines() if " | " not in line]
-    return " ".join(line for line in lines if line)[:500]
+    if "\nerror: " in message:  # A regex error draws its pattern first, and ends with the cause.
+        message = message.split("\nerror: ")[-1]
+    return re.sub(r"^at \d+\(\d+\): ", "", message.splitlines()[0])[:500]
 
 
 class _Cursor:
