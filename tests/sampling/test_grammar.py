@@ -179,6 +179,7 @@ def nested(depth):
         ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "not"),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
         ({"json_schema": {"type": "object", "minProperties": 2}}, "minProperties"),
+        ({"json_schema": {"multipleOf": 0.1}}, "multipleOf"),
         ({"json_schema": {"const": 2**70}}, r"2\*\*53"),
         ({"json_schema": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"json_schema": {"$ref": "#"}}, "no text can match"),

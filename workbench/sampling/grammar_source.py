@@ -92,10 +92,17 @@ def _refuse_unenforceable(node: Any, depth: int) -> None:
     if isinstance(node, dict):
         least, required = node.get("minProperties"), node.get("required")
         named = len(required) if isinstance(required, list) else 0
-        if isinstance(least, int) and least > named + 1:
+        free_keys = node.get("additionalProperties") is not False or "patternProperties" in node
+        if isinstance(least, int) and least > named + 1 and free_keys:
             raise WorkbenchError(
                 f"minProperties={least} cannot be enforced, since the model could repeat a key. "
                 "Name the properties under 'required'."
+            )
+        unit = node.get("multipleOf")
+        if isinstance(unit, float) and not (unit * 1024).is_integer():
+            raise WorkbenchError(
+                f"multipleOf={unit} has no exact binary form, so validators would reject some of "
+                "its multiples. Count in whole units, or use a string with a pattern."
             )
     for child in node.values() if isinstance(node, dict) else node if type(node) is list else ():
         _refuse_unenforceable(child, depth + 1)

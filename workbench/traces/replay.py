@@ -138,9 +138,10 @@ class ReplayStep:
         trace = self.replay.trace
         if self._record.origin in ("forced", "given"):
             return True
-        if self._record.sampler == trace.sampler or not trace.sampler.runnable:
+        own = trace.player(trace.sampler)
+        if own.made(self._record) or not trace.sampler.runnable:
             return False
-        return trace.player(trace.sampler).draw(self.index).token != self.old_token
+        return own.draw(self.index).token != self.old_token
 
     @property
     def changed(self) -> bool:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from workbench.sampling.draw import Draw
 from workbench.sampling.explanation import Explanation
-from workbench.traces.summary import Alternative, Level, Summary, summarize
+from workbench.traces.summary import Alternative, Level, Summary, funnel_of, summarize
 from workbench.traces.tape import Record
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class Step:
     @property
     def explanation(self) -> Explanation:
         """The full account, from running the sampler again and checking it against the record."""
-        return self.trace.player(self.sampler).draw(self.index).explain()
+        return self._draw().explain()
 
     @property
     def surprise(self) -> float:
@@ -92,7 +93,7 @@ class Step:
     @property
     def final_entropy(self) -> float:
         """The entropy of the distribution that was drawn from."""
-        return self.funnel[-1].entropy if self.funnel else self.entropy
+        return self._summary.final_entropy
 
     @property
     def forced_by(self) -> str | None:
@@ -107,14 +108,18 @@ class Step:
     @property
     def funnel(self) -> tuple[Level, ...]:
         """What each stage did. Unlike `explanation`, it needs no user's code."""
-        return self._summary.funnel
+        if self._record.funnel is None:
+            self._record.funnel = funnel_of(self._draw())
+        return self._record.funnel
 
     @property
     def _summary(self) -> Summary:
         if self._record.summary is None:
-            draw = self.trace.player(self.sampler).draw(self.index)
-            self._record.summary = summarize(draw, self.token)
+            self._record.summary = summarize(self._draw(), self.token)
         return self._record.summary
+
+    def _draw(self) -> Draw:
+        return self.trace.player(self.sampler).draw(self.index)
 
     def __repr__(self) -> str:
         return (

@@ -13,7 +13,7 @@ from workbench.sampling.sampler import Sampler
 from workbench.sampling.vocabulary import Vocabulary
 from workbench.traces import container
 from workbench.traces.rows import MEMORY_BUDGET, Row
-from workbench.traces.summary import Costs, Summary
+from workbench.traces.summary import Costs, Level, Summary
 from workbench.traces.tape import Record
 from workbench.traces.trace import Trace
 from workbench.traces.transcript import Event, Transcript
@@ -74,7 +74,7 @@ def _describe(record: Record, sampler: int) -> dict[str, Any]:
     if record.row is None:
         return step | {"costs": record.costs}
     if record.seal is not None:
-        return step | {"summary": record.summary, "seal": record.seal}
+        return step | {"summary": record.summary, "funnel": record.funnel, "seal": record.seal}
     return step
 
 
@@ -93,6 +93,7 @@ def _rebuild(arrays: dict[str, np.ndarray], rows: list[Row], budget: int) -> Tra
         step |= {"costs": Costs(*step["costs"])} if "costs" in step else {"row": remaining.pop()}
         if "summary" in step:
             step["summary"] = Summary.from_json(step["summary"])
+            step["funnel"] = tuple(Level(*level) for level in step["funnel"])
         trace.tape.records.append(Record(token, **step))
     trace.reuse = saved["reuse"] and Reuse(**saved["reuse"])
     trace.rounds = saved["rounds"]

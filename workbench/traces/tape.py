@@ -14,14 +14,14 @@ from workbench.sampling.draw import Draw, State
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.vocabulary import Vocabulary
 from workbench.traces.rows import Row
-from workbench.traces.summary import Costs, Summary
+from workbench.traces.summary import Costs, Level, Summary
 
 ORIGINS = ("sampled", "drafted", "forced", "given")
 
 
 @dataclass(slots=True)
 class Record:
-    """One step as it happened. Branches share records; only `summary` is ever filled in later."""
+    """One step as it happened. Branches share it; only `summary` and `funnel` come later."""
 
     token: int
     origin: str
@@ -34,6 +34,7 @@ class Record:
     row: Row | None = None
     costs: Costs | None = None  # In place of the row.
     summary: Summary | None = None
+    funnel: tuple[Level, ...] | None = None
     seal: int | None = None
 
     def agrees_with(self, draw: Draw) -> bool:
@@ -88,6 +89,9 @@ class Player:
         # other follows from the tokens, and only the next is kept, to make reading in order cheap.
         self._remembers = any(s.init and not isinstance(s, Constraint) for s in sampler.stages)
         self._states: dict[int, State] = {}
+        self._equals: dict[
+            int, bool
+        ] = {}  # By a sampler's id: comparing two costs as much as a draw.
 
     def state(self, index: int) -> State:
         """The sampler's state before step `index`, which may be one past the last."""
@@ -108,11 +112,17 @@ class Player:
             self.draw(earlier)
         return self._states[index]
 
+    def made(self, record: Record) -> bool:
+        """Whether this player's sampler is the one that made `record`."""
+        if (key := id(record.sampler)) not in self._equals:
+            self._equals[key] = record.sampler == self._sampler
+        return self._equals[key]
+
     def draw(self, index: int) -> Draw:
         """The sampler's draw at a step. Where it made that step, the draw is checked against it."""
         record = self._tape.records[index]
         draw = self._sampler.step(self._tape.logits(index), self.state(index), record.seed)
-        if record.sampler == self._sampler and not record.agrees_with(draw):
+        if self.made(record) and not record.agrees_with(draw):
             raise WorkbenchError(
                 f"Step {index} does not come out as it ran, so it cannot be shown again. A stage "
                 f"of {self._sampler!r} has changed, or depends on something other than its "

@@ -20,7 +20,7 @@ from workbench.traces import rows, table
 from workbench.traces.distance import total_variation
 from workbench.traces.replay import Replay, step_index
 from workbench.traces.step import Step
-from workbench.traces.summary import costs_of, summarize
+from workbench.traces.summary import costs_of, funnel_of, summarize
 from workbench.traces.tape import ORIGINS, Player, Record, Tape, seal_of
 from workbench.traces.transcript import Event, Transcript
 
@@ -36,8 +36,8 @@ class Trace:
 
     `trace[i]` is a `Step`. `meta` holds the model, its revision, the request and `versions`.
     `finish_reason` is None while running, then "eos", "stop", "grammar", "max_tokens",
-    "context_limit", "cancelled", "interrupted" or "error" (see `error`). One thread may read a
-    trace while another adds to it.
+    "context_limit", "scored", "cancelled", "interrupted" or "error" (see `error`). One thread may
+    read a trace while another adds to it.
 
     Logits go to disk once the traces of this process hold `memory_budget` bytes of them.
     """
@@ -65,7 +65,7 @@ class Trace:
         self.transcript: Transcript | None = None
         self.reuse: Reuse | None = None
         self.rounds: list[Any] = []
-        self._players: dict[Sampler, Player] = {}
+        self._players: dict[int, Player] = {}
 
     def append(
         self, logits: np.ndarray, draw: Draw, token: int, seconds: float, origin: str = "sampled"
@@ -83,7 +83,7 @@ class Trace:
             record.row = rows.keep(logits, self.memory_budget)
             record.seal = seal_of(draw)
             if record.seal is not None:  # A user's stage may be gone or changed when asked later.
-                record.summary = summarize(draw, token)
+                record.summary, record.funnel = summarize(draw, token), funnel_of(draw)
         else:
             record.costs = costs_of(draw, token)
         self.tape.records.append(record)
@@ -113,9 +113,9 @@ class Trace:
 
     def player(self, sampler: Sampler) -> Player:
         """A lasting player of one of this trace's own samplers."""
-        if sampler not in self._players:
-            self._players[sampler] = Player(self.tape, sampler)
-        return self._players[sampler]
+        if id(sampler) not in self._players:
+            self._players[id(sampler)] = Player(self.tape, sampler)
+        return self._players[id(sampler)]
 
     @property
     def prompt_tokens(self) -> list[int]:

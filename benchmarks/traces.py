@@ -1,0 +1,107 @@
+"""Traces: replay, the cost of recording, and time and memory as they grow."""
+
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+
+import workbench as wb
+from benchmarks.harness import SMALL, Row, main, race, seconds
+
+SAMPLER = wb.Sampler(temperature=0.8, top_p=0.9, repeat_penalty=1.1)
+LARGE_VOCABULARY = 151_936
+
+
+def recorded(logits: Callable[[int], np.ndarray], steps: int, sampler=SAMPLER, vocabulary=None):
+    """A trace over the given logits, and the seconds that went into recording it."""
+    trace, spent = wb.Trace([1], sampler, 0, vocabulary), 0.0
+    state = trace.state()
+    for step in range(steps):
+        row = logits(step)
+        draw = sampler.step(row, state, 0)
+        state = draw.accept()
+        start = time.perf_counter()
+        trace.append(row, draw, draw.token, 0.0)
+        spent += time.perf_counter() - start
+    return trace, spent
+
+
+def replay_to_the_end(trace, sampler) -> None:
+    if trace.replay(sampler).diverges_at is not None:
+        raise RuntimeError("The replay ended early, so its time would mean nothing.")
+
+
+def long_life(rows: np.ndarray, steps: int) -> tuple[dict[str, float], int]:
+    """Seconds of each phase at a large vocabulary, and this process's peak resident bytes."""
+    tail = np.resize(rows.min(axis=0), LARGE_VOCABULARY - rows.shape[1])
+    start = time.perf_counter()
+    trace, _ = recorded(lambda step: np.concatenate([rows[step % len(rows)], tail]), steps)
+    times = {"record": time.perf_counter() - start}
+    with tempfile.TemporaryDirectory() as folder:
+        path, loaded = Path(folder) / "long.safetensors", []
+        times["save"] = seconds(lambda: trace.save(path))
+        trace.tape.records.clear()
+        times["load"] = seconds(lambda: loaded.append(wb.load_trace(path)))
+    times["replay"] = seconds(lambda: replay_to_the_end(loaded[0], SAMPLER))
+    times["frame"] = seconds(loaded[0].to_frame)
+    return times, peak_bytes()
+
+
+def peak_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux a child's ru_maxrss starts from its parent's, which holds a model.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def run() -> Iterator[Row]:
+    model = wb.load(SMALL)
+    trace = wb.generate(
+        model, "Tell me a long story.", SAMPLER.replace(logit_bias={2: -99}), seed=0
+    )
+    rows = np.array([trace.logits(step) for step in range(len(trace))])
+    decode = float(np.median(trace.column("seconds")[1:]))
+
+    trace, spent = recorded(rows.__getitem__, len(rows), vocabulary=model.vocabulary)
+    share = spent / len(rows) / decode
+    yield Row("Recording a step", f"{share:.1%} of decode time", "", "5%", share <= 0.05)
+
+    nudged = SAMPLER.replace(temperature=0.800001)
+    took = race({"replay": lambda: replay_to_the_end(trace, nudged)}, rounds=9)["replay"]
+    work = f"Replay of {len(trace)} steps, none diverging"
+    yield Row(work, f"{took * 1e3:.0f} ms", "", "50 ms", took <= 0.05)
+    took = seconds(lambda: trace.column("rank"))
+    yield Row(f"Ranks, alternatives and funnels of {len(trace)} steps", f"{took * 1e3:.0f} ms")
+
+    words = wb.Sampler(top_k=40).with_stage(
+        wb.grammar(json_schema={"type": "string", "pattern": "^[a-z ]{9999}$"})
+    )
+    short, long = (
+        seconds(lambda n=n: recorded(lambda i: rows[i % len(rows)], n, words, model.vocabulary))
+        for n in (100, 1000)
+    )
+    yield Row(
+        "Sampling under a grammar, 1,000 steps",
+        f"{long:.2f} s",
+        f"{long / short:.1f}x the time of 100",
+    )
+
+    lives = []
+    for steps in (1_000, 10_000):
+        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+            lives.append(fresh.submit(long_life, rows[:32], steps).result())
+    (usual, _), (tenfold, peak) = lives
+    for phase, took in tenfold.items():
+        growth = f"{took / usual[phase]:.1f}x the time of 1,000"
+        yield Row(f"10,000 steps at 152k tokens: {phase}", f"{took:.1f} s", growth)
+    yield Row("Peak memory through all of those", f"{peak / 1e6:.0f} MB", "", "1 GB", peak < 1e9)
+
+
+if __name__ == "__main__":
+    main(run)
