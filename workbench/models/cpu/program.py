@@ -1,0 +1,239 @@
+"""A recorded computation: Python steps, and runs of kernel calls that need no Python between them.
+
+Steps pass values through numbered slots. Kernels work in one arena, allocated afresh for each
+run, so a program holds no state and kernels never write to memory that MLX knows of.
+"""
+
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.models.cpu import threads
+from workbench.models.cpu.native import NUMBERS, OPERAND_WORDS
+
+ARENA = 0  # The slot of the arena. Those of the program's inputs follow.
+
+_NUMBERS, _OPERAND = struct.Struct(f"{NUMBERS}d"), struct.Struct(f"{OPERAND_WORDS}q")
+_ABSENT = bytes(_OPERAND.size)
+_PARALLEL_WORK = 4_000_000  # Multiplications. Less is over before a helper has woken.
+
+
+class Step(NamedTuple):
+    """`function` of the values in the slots `reads`. With a slice, it returns several."""
+
+    function: Callable[..., Any]
+    reads: Sequence[int]
+    writes: int | slice
+    frees: list[int]
+
+
+@dataclass
+class Program:
+    """`guards` run first: each is a step, a way to classify its value, and the class expected."""
+
+    guards: list[tuple[Step, Callable[[Any], Hashable], Hashable]] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    slots: int = 1
+    arena_bytes: int = 0
+
+    def start(self, inputs: list[Any]) -> list[Any] | None:
+        """The slots for a run, or None if the recording does not apply to `inputs`."""
+        values = [None, *inputs] + [None] * (self.slots - len(inputs) - 1)
+        for (function, reads, writes, _), classify, expected in self.guards:
+            values[writes] = function(*[values[slot] for slot in reads])
+            if classify(values[writes]) != expected:
+                return None
+        return values
+
+    def finish(self, values: list[Any]) -> Any:
+        """Run the steps and give the value of the last."""
+        memory = np.empty(self.arena_bytes + 64, np.uint8)
+        values[ARENA] = memory[-_address(memory) % 64 :]
+        for function, reads, writes, frees in self.steps:
+            values[writes] = function(*[values[slot] for slot in reads])
+            for slot in frees:  # MLX updates a cache in place only if nothing else holds it.
+                values[slot] = None
+        return values[-1]
+
+
+class Block:
+    """Part of the arena, which is free for later results once nothing refers to it."""
+
+    def __init__(self, offset: int, pool: list[int]) -> None:
+        self.offset, self._pool = offset, pool
+
+    def __del__(self) -> None:
+        self._pool.append(self.offset)
+
+
+class Region(NamedTuple):
+    """A float32 array in the arena. `layout` is never read: NumPy only works out its strides."""
+
+    block: Block
+    layout: np.ndarray
+    start: int = 0
+
+    def viewed(self, layout: np.ndarray, moved: bool = False) -> "Region":
+        """This memory as `layout`, a view of this layout that has `moved` if it starts elsewhere."""
+        shift = _address(layout) - _address(self.layout) if moved else 0
+        return Region(self.block, layout, self.start + shift)
+
+    def reader(self) -> Callable[[np.ndarray], np.ndarray]:
+        """A function from a run's arena to this array."""
+        shape, offset, strides = self.layout.shape, self.offset, self.layout.strides
+        return lambda arena: np.ndarray(shape, np.float32, arena, offset, strides)
+
+    @property
+    def offset(self) -> int:
+        return self.block.offset + self.start
+
+
+class Constant:
+    """An array that kernels read where it lies."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.operand = array, _describe(array, _address(array))
+
+
+# An int names the slot that will hold a NumPy array or None.
+Argument = Region | Constant | int | None
+
+
+class Recorder:
+    """Builds a Program. Kernel calls are held back until a step needs their results."""
+
+    def __init__(self, operations: Mapping[str, Callable[..., Any]]) -> None:
+        self.operations = operations  # What kernels can do, by MLX's name for it.
+        self.program = Program()
+        self._calls = _Calls()
+        self._free: dict[int, list[int]] = defaultdict(list)
+
+    def slot(self, count: int = 1) -> int:
+        """The first of `count` new slots."""
+        self.program.slots += count
+        return self.program.slots - count
+
+    def step(self, function: Callable[..., Any], *reads: int, results: int | None = None) -> int:
+        """Add a step, and give the slot of its value or of the first of its `results`."""
+        slot = self.slot(results or 1)
+        writes = slot if results is None else slice(slot, slot + results)
+        self.program.steps.append(Step(function, reads, writes, []))
+        return slot
+
+    def guard(self, function: Any, read: int, classify: Any, expected: Hashable) -> int:
+        """Add a step without side effects whose kind of value the recording depends on."""
+        slot = self.slot()
+        self.program.guards.append((Step(function, [read], slot, []), classify, expected))
+        return slot
+
+    def allocate(self, shape: Sequence[int], for_step: bool = False) -> Region:
+        """Room for a result. A step runs before the held calls, so it cannot reuse their room."""
+        size = -(-4 * prod(shape) // 64) * 64 + 64
+        pool = self._free[size]
+        if pool and not (for_step and self._calls.schedule):
+            offset = pool.pop()
+        else:
+            offset = self.program.arena_bytes
+            self.program.arena_bytes += size
+        return Region(Block(offset, pool), np.empty(shape, np.float32))
+
+    def call(
+        self,
+        kernel: Any,
+        tasks: int,
+        work: int,
+        numbers: Sequence[float],
+        out: Region,
+        *inputs: Argument,
+    ) -> None:
+        """Add a kernel call of `tasks` shares and about `work` multiplications."""
+        self._calls.add(kernel.address, tasks, work, numbers, out, inputs)
+
+    def flush(self) -> None:
+        """Make the results of all calls so far available to later steps."""
+        if self._calls.schedule:
+            self.step(self._calls.runner(), ARENA, *self._calls.bound.values())
+            self._calls = _Calls()
+
+    def close(self) -> Program:
+        """The program, whose value is that of the last step."""
+        last_reader = {slot: step for step in self.program.steps for slot in step.reads}
+        for slot, step in last_reader.items():
+            step.frees.append(slot)
+        return self.program
+
+
+class _Calls:
+    """Consecutive kernel calls, encoded for `threads.run`."""
+
+    def __init__(self) -> None:
+        self.schedule: list[tuple[int, int, int, int, int]] = []
+        self.bound: dict[int, int] = {}  # Offset in the arguments -> slot.
+        self._arguments = bytearray()
+        self._in_arena: list[int] = []  # The words of the arguments that are arena offsets.
+        self._constants: list[Constant] = []
+        self._tasks = self._work = self._barrier = 0
+        self._read: set[int] = set()  # Blocks in use since the last barrier.
+        self._written: set[int] = set()
+
+    def add(
+        self,
+        kernel: int,
+        tasks: int,
+        work: int,
+        numbers: Sequence[float],
+        out: Region,
+        inputs: Sequence[Argument],
+    ) -> None:
+        reads = {source.block.offset for source in inputs if type(source) is Region}
+        target = out.block.offset
+        if reads & self._written or target in self._read or target in self._written:
+            self._barrier, self._read, self._written = self._tasks, set(), set()
+        self._read |= reads
+        self._written.add(target)
+
+        code = self._arguments
+        self.schedule.append((kernel, len(code), self._tasks, self._tasks + tasks, self._barrier))
+        self._tasks += tasks
+        self._work += work
+        code += _NUMBERS.pack(*numbers, *[0] * (NUMBERS - len(numbers)))
+        for argument in (out, *inputs):
+            if type(argument) is Region:
+                self._in_arena.append(len(code) // 8)
+                code += _describe(argument.layout, argument.offset)
+            elif type(argument) is Constant:
+                self._constants.append(argument)
+                code += argument.operand
+            else:
+                if type(argument) is int:
+                    self.bound[len(code)] = argument
+                code += _ABSENT
+
+    def runner(self) -> Callable[..., None]:
+        schedule, in_arena = np.array(self.schedule, np.int64), np.array(self._in_arena)
+        template, places, parallel = bytes(self._arguments), [*self.bound], self._work
+
+        def run(arena: np.ndarray, *bound: Any, _alive: Any = self._constants) -> None:
+            code = bytearray(template)
+            for place, array in zip(places, bound, strict=True):
+                if array is not None:
+                    _OPERAND.pack_into(code, place, _address(array), *array.shape, *array.strides)
+            arguments = np.frombuffer(code, np.int64)
+            arguments[in_arena] += _address(arena)
+            threads.run(schedule, arguments, parallel >= _PARALLEL_WORK)
+
+        return run
+
+
+def _address(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+def _describe(array: np.ndarray, address: int) -> bytes:
+    missing = 4 - array.ndim
+    return _OPERAND.pack(address, *(1,) * missing, *array.shape, *(0,) * missing, *array.strides)

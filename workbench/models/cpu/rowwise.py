@@ -1,0 +1,153 @@
+"""Kernels that treat each row alone: arithmetic, normalization and rotary positions.
+
+A row is the last of an operand's four dimensions, and is contiguous. The first number is the
+rows in a task, and the first operand is the output.
+"""
+
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from workbench.models.cpu.native import Operand, floats, kernel, numbers, operand, routine, row_at
+from workbench.models.cpu.simd import exp
+
+FUNCTIONS = (
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "maximum",
+    "minimum",
+    "sigmoid",
+    "tanh",
+    "copy",
+)
+_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _MAXIMUM, _MINIMUM, _SIGMOID, _TANH, _COPY = range(9)
+_ONE = np.float32(1)
+
+
+@cache
+def elementwise() -> Any:
+    """out = function(a, b). Numbers: rows, an index into FUNCTIONS. Operands: out, a, b."""
+
+    def apply(arguments: int, task: int) -> None:
+        out, left, right = operand(arguments, 0), operand(arguments, 1), operand(arguments, 2)
+        function, each = int(numbers(arguments)[1]), range(out.shape[3])
+        for row in _rows(arguments, task):
+            y, a, b = _row(out, row), _row(left, row), _row(right, row)
+            if function == _ADD:
+                for i in each:
+                    y[i] = a[i] + b[i]
+            elif function == _SUBTRACT:
+                for i in each:
+                    y[i] = a[i] - b[i]
+            elif function == _MULTIPLY:
+                for i in each:
+                    y[i] = a[i] * b[i]
+            elif function == _DIVIDE:
+                for i in each:
+                    y[i] = a[i] / b[i]
+            elif function == _MAXIMUM:
+                for i in each:
+                    y[i] = np.maximum(a[i], b[i])
+            elif function == _MINIMUM:
+                for i in each:
+                    y[i] = np.minimum(a[i], b[i])
+            elif function == _SIGMOID:
+                for i in each:
+                    y[i] = _ONE / (_ONE + exp(-a[i]))
+            elif function == _TANH:
+                for i in each:
+                    y[i] = _tanh(a[i])
+            elif function == _COPY:
+                for i in each:
+                    y[i] = a[i]
+
+    return kernel(apply)
+
+
+@cache
+def normalize() -> Any:
+    """RMS or layer norm. Numbers: rows, epsilon, whether to centre. Operands: out, x, weight."""
+
+    def norm(arguments: int, task: int) -> None:
+        out, source = operand(arguments, 0), operand(arguments, 1)
+        weight, size = floats(operand(arguments, 2).address), out.shape[3]
+        epsilon, centre = numbers(arguments)[1], numbers(arguments)[2]
+        for row in _rows(arguments, task):
+            y, x = _row(out, row), _row(source, row)
+            mean = np.float32(_sum(x, size) / size if centre else 0)
+            scale = np.float32(1 / np.sqrt(_sum_of_squares(x, mean, size) / size + epsilon))
+            for i in range(size):
+                y[i] = (x[i] - mean) * scale * weight[i]
+
+    return kernel(norm)
+
+
+@cache
+def rotate() -> Any:
+    """RoPE. Numbers: rows, dimensions to rotate, whether pairs are neighbours.
+
+    Operands: out, x, and each position's turns [B or 1, 1, L, dimensions]: cosines, then sines.
+    """
+
+    def rope(arguments: int, task: int) -> None:
+        out, source, turns = operand(arguments, 0), operand(arguments, 1), operand(arguments, 2)
+        half, neighbours = int(numbers(arguments)[1]) // 2, numbers(arguments)[2]
+        for row in _rows(arguments, task):
+            y, x = _row(out, row), _row(source, row)
+            batch = row // (out.shape[1] * out.shape[2]) % turns.shape[0]
+            turn = floats(row_at(turns, batch, 0, row % out.shape[2]))
+            if neighbours:
+                for i in range(half):
+                    y[2 * i] = x[2 * i] * turn[i] - x[2 * i + 1] * turn[half + i]
+                    y[2 * i + 1] = x[2 * i] * turn[half + i] + x[2 * i + 1] * turn[i]
+            else:
+                for i in range(half):
+                    y[i] = x[i] * turn[i] - x[half + i] * turn[half + i]
+                for i in range(half):
+                    y[half + i] = x[i] * turn[half + i] + x[half + i] * turn[i]
+            for i in range(2 * half, out.shape[3]):
+                y[i] = x[i]
+
+    return kernel(rope)
+
+
+@routine
+def _rows(arguments: int, task: int) -> range:
+    count, shape = int(numbers(arguments)[0]), operand(arguments, 0).shape
+    return range(task * count, min((task + 1) * count, shape[0] * shape[1] * shape[2]))
+
+
+@routine
+def _row(array: Operand, row: int) -> Any:
+    outer, k = divmod(row, array.shape[2])
+    i, j = divmod(outer, array.shape[1])
+    return floats(row_at(array, i, j, k))
+
+
+@routine
+def _tanh(x: Any) -> Any:
+    # Near 0 the difference below cancels, and the series takes over.
+    s = x * x
+    tail = np.float32(2 / 15) + s * (np.float32(-17 / 315) + s * np.float32(62 / 2835))
+    near = x + x * s * (np.float32(-1 / 3) + s * tail)
+    far = _ONE - np.float32(2) / (exp(x + x) + _ONE)
+    return near if s < np.float32(0.0625) else far
+
+
+@partial(routine, fastmath={"reassoc", "nsz"})
+def _sum(x: Any, size: int) -> Any:
+    total = np.float32(0)
+    for i in range(size):
+        total += x[i]
+    return total
+
+
+@partial(routine, fastmath={"reassoc", "nsz"})
+def _sum_of_squares(x: Any, mean: Any, size: int) -> Any:
+    total = np.float32(0)
+    for i in range(size):
+        total += (x[i] - mean) * (x[i] - mean)
+    return total

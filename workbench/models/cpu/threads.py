@@ -1,0 +1,125 @@
+"""Runs a schedule of kernel calls on the calling thread and on whichever helpers turn up.
+
+Tasks are numbered, and a thread claims the next only once it can start. No thread is waited for
+unless it holds a task, so busy cores, concurrent callers and a forked process, which has no
+helpers, all cost speed at most. Helpers sleep between schedules.
+"""
+
+import platform
+import threading
+from collections.abc import Callable
+from functools import cache
+from queue import SimpleQueue
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from workbench.models.cpu.native import compiled, emitted, words
+
+THREADS = min(numba.config.NUMBA_NUM_THREADS, 16)  # Memory is saturated well before that.
+
+# A schedule is an int64 table with a row for each call, and these columns: the kernel's address,
+# its arguments' offset in bytes, its first task, the task after its last, and how many tasks must
+# have finished before it starts.
+_COLUMNS = 5
+_FINISHED = 128  # Bytes from the count of claimed tasks to that of finished ones.
+# About 0.1 ms, which outlasts most tasks of a thread that is running.
+_SPINS = 4000 if platform.machine() == "x86_64" else 100_000
+
+_I64 = ir.IntType(64)
+_jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+
+def run(schedule: np.ndarray, arguments: np.ndarray, parallel: bool) -> None:
+    """Make every call of `schedule`, without holding the interpreter lock."""
+    work = _worker().ctypes
+    buffers = schedule, arguments, np.zeros(2 * _FINISHED, np.uint8)
+    addresses = [buffer.ctypes.data for buffer in buffers]
+
+    def help_out() -> None:  # Holds `buffers`, since a helper may arrive after the end.
+        work(*addresses, buffers[0][-1, 3], False)
+
+    try:
+        if parallel and _jobs.empty():
+            for _ in _helpers():
+                _jobs.put(help_out)
+    finally:  # Even on an interrupt, since helpers may be using the caller's memory.
+        work(*addresses, schedule[-1, 3], True)
+
+
+@cache
+def _helpers() -> list[threading.Thread]:
+    def serve() -> None:
+        while True:
+            _jobs.get()()
+
+    helpers = [
+        threading.Thread(target=serve, name="workbench-kernels", daemon=True)
+        for _ in range(THREADS - 1)
+    ]
+    for helper in helpers:
+        helper.start()
+    return helpers
+
+
+@cache
+def _worker() -> Any:
+    def work(schedule: int, arguments: int, counts: int, tasks: int, is_caller: bool) -> None:
+        waited = 0
+        while True:
+            task = _read(counts)
+            if task < tasks:
+                while words(schedule)[3] <= task:
+                    schedule += 8 * _COLUMNS
+            elif not is_caller or _read(counts + _FINISHED) == tasks:
+                return
+            call = words(schedule)
+            if task < tasks and _read(counts + _FINISHED) >= call[4]:
+                if _claim(counts, task):
+                    _call(call[0], arguments + call[1], task - call[2])
+                    _increment(counts + _FINISHED)
+                waited = 0
+                continue
+            waited += 1
+            if waited < _SPINS:
+                _pause()
+            else:  # The awaited thread may need this core. Yielding would forfeit a time slice.
+                _sleep(20)
+
+    return compiled(work, types.void(*[types.int64] * 4, types.boolean))
+
+
+_sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
+
+
+@emitted(types.void)
+def _pause(b: Any) -> None:
+    if platform.machine() == "x86_64":  # Leaves the core to a hyperthread that has work.
+        kind = ir.FunctionType(ir.VoidType(), [])
+        b.call(cgutils.get_or_insert_function(b.module, kind, "llvm.x86.sse2.pause"), [])
+
+
+@emitted(types.int64, types.int64)
+def _read(b: Any, counter: Any) -> Any:
+    return b.load_atomic(b.inttoptr(counter, _I64.as_pointer()), "acquire", 8)
+
+
+@emitted(types.boolean, types.int64, types.int64)
+def _claim(b: Any, counter: Any, task: Any) -> Any:
+    place = b.inttoptr(counter, _I64.as_pointer())
+    return b.extract_value(b.cmpxchg(place, task, b.add(task, _I64(1)), "seq_cst"), 1)
+
+
+@emitted(types.void, types.int64)
+def _increment(b: Any, counter: Any) -> None:
+    b.atomic_rmw("add", b.inttoptr(counter, _I64.as_pointer()), _I64(1), "seq_cst")
+
+
+@emitted(types.void, types.int64, types.int64, types.int64)
+def _call(b: Any, kernel: Any, arguments: Any, task: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_I64, _I64])
+    b.call(b.inttoptr(kernel, kind.as_pointer()), [arguments, task])
