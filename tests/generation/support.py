@@ -4,6 +4,7 @@ from functools import cache
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_map
 
 import workbench as wb
 
@@ -19,13 +20,11 @@ def tiny(architecture="llama", **options):
 @cache
 def similar(architecture):
     """A draft that is right often but not always: the same model, with its weights disturbed."""
-    from mlx.utils import tree_map
-
     random = np.random.default_rng(0)
     source = wb.tiny(architecture)
 
     def disturb(weight):
-        return weight * mx.array(random.normal(1, 0.08, weight.shape).astype(np.float32))
+        return weight * mx.array(random.normal(1, 0.03, weight.shape).astype(np.float32))
 
     source.module.update(tree_map(disturb, source.module.parameters()))
     return wb.Model(source.module, source.tokenizer, name="similar")

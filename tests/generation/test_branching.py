@@ -19,7 +19,7 @@ def test_a_branch_is_exact_and_does_not_read_the_prompt_again(architecture):
     trace = wb.generate_batch(model, requests)[0]
     with Counter(model) as used:
         other = wb.branch(model, trace, 5, trace.tokens[5] ^ 1)
-    assert used.tokens <= 14
+    assert used.tokens == len(PROMPT) + 13 - other.reuse.reused <= 14
     assert other.tokens[:6] == [*trace.tokens[:5], trace.tokens[5] ^ 1]
     assert len(other) == 14
     assert_true_to_a_fresh_pass(model, other, start=6)
@@ -77,6 +77,7 @@ def test_a_token_may_be_given_as_text():
         ((-1,), {}, "from 0 to 3"),
         ((0, 256), {}, "outside the vocabulary"),
         ((0, "two"), {}, "3 tokens"),
+        ((1, 5), {"max_tokens": 0}, "has no place"),
         ((0,), {"regex": "a"}, "keeps its trace's regex"),
         ((0,), {"cache_policy": "q8"}, "cache policy"),
     ],

@@ -48,11 +48,11 @@ rows = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@settings(max_examples=examples(4))
+@settings(max_examples=examples(5))
 @given(
     rows=st.lists(rows, min_size=4, max_size=6),
+    kernels=st.booleans(),
     cache_bytes=st.sampled_from([2**30, None, 20_000]),
     max_bytes=st.sampled_from([2**30, 2**30, 120_000]),
     other=st.sampled_from(["mamba2", "gemma3_text", "llama4"]),

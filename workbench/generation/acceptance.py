@@ -62,7 +62,7 @@ class SpeculationReport:
     def plain_seconds_per_token(self) -> float:
         """The median of this run's own steps without a draft."""
         plain = [r["seconds"] - r["draft_seconds"] for r in self.rounds if not r["drafted"]]
-        return statistics.median(plain) if plain else math.nan
+        return statistics.median_low(plain) if plain else math.nan
 
     @property
     def speedup(self) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
@@ -86,11 +87,10 @@ def generate_batch(
         raise WorkbenchError(f"requests must be a list of wb.Request, not {requests!r:.60}.")
     batcher = Batcher(model, prefix_cache=prefix_cache, max_bytes=max_bytes)
     traces = Traces((batcher.add(request).trace for request in requests), batcher.timeline)
-    try:
+    with suppress(KeyboardInterrupt):
         while batcher.busy:
             batcher.step()
-    except KeyboardInterrupt:
-        batcher.close("interrupted")
+    batcher.close("interrupted")
     return traces
 
 
@@ -128,7 +128,13 @@ def stream_branch(
     """The run that `branch` would make from the same arguments, a token at a time."""
     batcher = Batcher(model, prefix_cache=prefix_cache)
     run, context = branch_run(model, trace, step, token, _known(options))
-    return Stream(batcher, batcher.add_run(run, context))
+    branched = Stream(batcher, batcher.add_run(run, context))
+    if run.done and token is not None:
+        raise WorkbenchError(
+            f"The run ends before step {step} ({run.trace.finish_reason}), so {token!r} has no "
+            "place. Branch from an earlier step."
+        )
+    return branched
 
 
 def score(

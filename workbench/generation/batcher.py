@@ -107,6 +107,10 @@ class Batcher:
         except KeyboardInterrupt:
             self.close("interrupted")
             raise
+        except Exception as error:  # No row's own, such as memory running out between passes.
+            for run in self._open:
+                run.fail(error)
+            self.close()
 
     def close(self, reason: str = "cancelled") -> None:
         """End every row now, keeping its tokens."""
@@ -166,8 +170,10 @@ class Batcher:
 
     def _start(self, prefill: Prefill) -> bool:
         """Move as many rows as fit from a finished prefill to decoding."""
-        context = self._previous = prefill.context
+        context = prefill.context
         assert context is not None
+        # Keeping the prompt means copying its cache, which a lone run is spared.
+        self._previous = context if len(self.timeline.tracks) > 1 else None
         if prefill.policy not in self._footprints:
             self._footprints[prefill.policy] = Footprint(context.cache)
         fitting = self._fitting(prefill)
@@ -177,10 +183,13 @@ class Batcher:
                 self._reserved[run] = self._bytes_for(run)
                 run.trace.reuse = prefill.reuse
                 self.timeline.enter(self._open[run], "decoding")
-            self._lanes.join(runs, context.fork(), logits, prefill.seconds)
+            own = context if self._previous is None else context.fork()
+            self._lanes.join(runs, own, logits, prefill.seconds)
         for _ in range(fitting):
             prefill.runs.popleft()
         self._enter(prefill, "waiting")
+        if not prefill.runs:
+            self._queue.popitem(last=False)
         return fitting > 0
 
     def _fitting(self, prefill: Prefill) -> int:

@@ -60,17 +60,20 @@ class Lanes:
         for lane in self.lanes:
             if lane not in batched:
                 stepped += self._step_alone(lane)
-        self.lanes = stepped
+        self._keep(stepped)
 
     def reap(self) -> None:
         """Let go of rows that ended between steps."""
-        self.lanes = [lane for lane in self.lanes if self._drop_ended(lane)]
-        if not self.lanes:
-            self._batch = None
+        self._keep([lane for lane in self.lanes if self._drop_ended(lane)])
 
     def clear(self) -> None:
         """Forget every lane, whatever state it is in."""
-        self.lanes, self._batch = [], None
+        self._keep([])
+
+    def _keep(self, lanes: list[Lane]) -> None:
+        self.lanes = lanes
+        if not lanes:
+            self._batch = None
 
     def _batchable(self) -> list[Lane]:
         lanes = [

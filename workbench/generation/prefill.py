@@ -48,18 +48,21 @@ class Prefill:
 
     def _resume(self, model: Model, cache: PrefixCache | None, previous: Context | None) -> Context:
         if self._earlier is not None:
-            return self._cut_back(self._earlier)
+            length = len(self.tokens)
+            self.reuse = Reuse(self._cut_back(self._earlier), length, length, "exact")
+            return self._earlier
         if cache is not None:
             context, self.reuse = cache.resume(model, self.tokens, self.policy)
             return context
         if previous is not None and previous.policy_name == (self.policy and self.policy.name):
-            return self._cut_back(previous.fork())
+            context = previous.fork()
+            self._cut_back(context)
+            return context
         return Context(model, policy=self.policy)
 
-    def _cut_back(self, context: Context) -> Context:
-        """Keep what it shares with the prompt, but for a last token to give the logits."""
+    def _cut_back(self, context: Context) -> int:
+        """Keep what it shares with the prompt, and count the tokens that need not run again."""
         held = context.tokens
-        if held != self.tokens:
-            shared = len(os.path.commonprefix([held, self.tokens[:-1]]))  # noqa: RUF071
-            context.rewind(len(held) - shared, defer=True)
-        return context
+        wanted = held if held == self.tokens else self.tokens[:-1]  # The last gives the logits.
+        shared = len(os.path.commonprefix([held, wanted]))  # noqa: RUF071
+        return shared - context.rewind(len(held) - shared, defer=True).replayed

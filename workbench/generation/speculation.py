@@ -20,7 +20,7 @@ from workbench.sampling.draw import Draw
 _FIRST_LENGTH = 3
 _LONGEST_REST = 16
 # The first rounds and one in so many draft nothing, so that the run times its own plain steps.
-_PLAIN_AT_FIRST, _PLAIN_EVERY = 2, 16
+_PLAIN_AT_FIRST, _PLAIN_EVERY = 3, 16
 
 
 class Round(TypedDict):
