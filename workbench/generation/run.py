@@ -51,7 +51,8 @@ def meta_of(model: Model, request: Request, prompt: Prompt) -> dict[str, Any]:
 
 def new_trace(model: Model, request: Request, prompt: Prompt, sampler: Sampler) -> Trace:
     """An empty trace for `request`, with a fresh seed if it has none."""
-    meta = meta_of(model, request, prompt)
+    text = request.prompt if isinstance(request.prompt, str) else None
+    meta = {"prompt": text, **meta_of(model, request, prompt)}
     seed = secrets.randbits(32) if request.seed is None else request.seed
     return Trace(prompt.tokens, sampler, seed, model.vocabulary, meta, record=request.record)
 
