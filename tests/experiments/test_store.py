@@ -157,7 +157,9 @@ def test_a_second_writer_is_refused(model, tmp_path, monkeypatch):
     other, refusals = wb.tiny("llama"), []
 
     def forward(*arguments, **keywords):
-        refusals.append(pytest.raises(wb.WorkbenchError, small, other, tmp_path))
+        with pytest.raises(wb.WorkbenchError) as refusal:
+            small(other, tmp_path)
+        refusals.append(refusal)
         return wb.Model.forward(model, *arguments, **keywords)
 
     monkeypatch.setattr(model, "forward", forward)

@@ -143,7 +143,7 @@ def test_columns_always_tell_settings_apart(model):
 
     assert axes(wb.grid(favour, bonus=[1, 2])) == {"bonus": [1, 2]}
     assert axes(wb.grid(top_k=[None, 2], min_p=0.1)) == {"top_k": [None, 2]}
-    assert axes({"a": wb.Sampler(), "b": wb.Sampler()}) == {"sampler": ["a", "b"]}
+    assert axes({"a": wb.Sampler(), "b": wb.Sampler(top_k=2)}) == {"sampler": ["a", "b"]}
     orders = [["top_p", "temperature"], ["temperature", "top_p"]]
     assert axes(wb.grid(order=orders, top_p=0.5, temperature=2)) == {
         "sampler": ["top_p → temperature", "temperature → top_p"]

@@ -97,6 +97,10 @@ class Plan:
         settings = [_settings(variant) for variant in self.variants]
         names = dict.fromkeys(name for each in settings for name in each)
         varied = [name for name in names if len({each.get(name) for each in settings}) > 1]
+        # The slowest to change comes first, as in the grid that made them.
+        varied.sort(
+            key=lambda name: [s.get(name) == settings[0].get(name) for s in settings], reverse=True
+        )
         rows = [{name: each.get(name) for name in varied} for each in settings]
         if any(variant.name for variant in self.variants) or self._ambiguous(rows):
             labels = _labels(self.variants)

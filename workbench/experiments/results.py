@@ -55,12 +55,14 @@ class SweepResults:
 
     @cached_property
     def axes(self) -> dict[str, list[Any]]:
-        """The values of each setting that differs between these runs, in the order given."""
+        """The values of each setting that differs between these runs, or the samplers' names."""
         variants = dict.fromkeys(row.variant for row in self.rows.values())
         levels = {
             a: list(dict.fromkeys(self.plan.values[v][a] for v in variants)) for a in self.plan.axes
         }
-        return {axis: values for axis, values in levels.items() if len(values) > 1}
+        names = {(variant.name, variant.policy_name) for variant in variants if variant.name}
+        shown = ("sampler", "cache_policy") if len(names) == len(variants) else levels
+        return {a: values for a, values in levels.items() if len(values) > 1 and a in shown}
 
     def to_frame(self) -> "pd.DataFrame":
         """A row per run. A setting that is off is None, and a failed run's metrics are NaN."""

@@ -10,8 +10,8 @@ from workbench.experiments.plan import several
 from workbench.experiments.results import SweepResults
 from workbench.experiments.sweep import grid, sweep
 from workbench.files.prompts import load_prompts
-from workbench.files.syntax import json_fields, scalar, yaml_fields
-from workbench.files.text import read_text
+from workbench.files.syntax import json_fields, yaml_fields
+from workbench.files.text import read_text, scalar
 from workbench.generation.request import INHERITED
 from workbench.models.loading import load
 from workbench.sampling.sampler import Sampler

@@ -77,7 +77,7 @@ class SweepExplorer(widgets.VBox):
         self._cell, self._page = (row % self._pivot.shape[0], column % self._pivot.shape[1]), 0
         self._draw()
 
-    def open(self, row: int) -> None:
+    def open_run(self, row: int) -> None:
         """Start opening the run at this index of `results.to_frame()` in a tuner."""
 
         def reopen(stop: Event) -> None:
@@ -92,7 +92,7 @@ class SweepExplorer(widgets.VBox):
 
     def _show_tuner(self, tuner: Any) -> None:
         previous, self.tuner = self.tuner, tuner
-        self.children = [*self.children[:3], tuner]
+        self.children = [*self.children[:3], tuner.widget]
         self._status.value = ""
         if previous is not None:
             previous.close()
@@ -122,7 +122,7 @@ class SweepExplorer(widgets.VBox):
         if kind == "cell":
             self.select(*map(int, numbers))
         elif kind == "open":
-            self.open(int(numbers[0]))
+            self.open_run(int(numbers[0]))
         else:
             self._page += 1 if kind == "next" else -1
             self._draw()

@@ -1,0 +1,76 @@
+import io
+
+import pytest
+
+import workbench as wb
+from tests.experiments.scripted import scripted
+
+HOSTILE = "<script>alert(1)</script> $\\frac{$"
+CUBE = wb.grid(temperature=[0.5, 1.0], top_k=[None, 2, 3], min_p=[0.1, 0.2])
+
+
+@pytest.fixture
+def named():
+    samplers = {HOSTILE: wb.Sampler(), "other": wb.Sampler(top_k=1)}
+    return scripted(samplers, lambda p, v, s: {"text": HOSTILE, "error": None if p else HOSTILE})
+
+
+def test_text_stays_text_in_every_html_view(named):
+    views = [named, named.summary(), named.compare("length")]
+    for html in [view._repr_html_() for view in views] + [wb.explore_sweep(named)._panel.html]:
+        assert "<script" not in html
+        assert "&lt;script&gt;" in html
+
+
+def test_figures_draw_whatever_the_names(named):
+    for figure in (named.plot_heatmap("length"), named.plot_frontier()):
+        figure.savefig(io.BytesIO(), format="png")
+        assert len(figure.axes[0].texts) == 2
+
+
+def test_the_heat_map_puts_each_value_under_its_labels():
+    results = scripted(CUBE, lambda p, v, s: {"distortion": v})
+    (axes,) = results.plot_heatmap("distortion", "top_k", "temperature").axes
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["off", "2", "3"]
+    assert axes.images[0].get_array().tolist() == [[0.5, 2.5, 4.5], [6.5, 8.5, 10.5]]
+    assert axes.get_title("left") == "distortion, pooled over min_p"
+
+
+def test_the_explorer_follows_its_menus():
+    explorer = wb.explore_sweep(scripted(CUBE))
+
+    def selected():
+        frame = explorer.selection.to_frame()
+        return [set(frame[axis]) for axis in ("temperature", "top_k", "min_p")]
+
+    explorer.select(1, 0)
+    assert selected() == [{0.5}, {2}, {0.1, 0.2}]
+    explorer.filters["min_p"].value = 0.2
+    assert selected() == [{0.5}, {2}, {0.2}]
+    explorer.x.value = "top_k"
+    assert (explorer.y.value, selected()) == ("temperature", [{1.0}, {None}, {0.2}])
+    explorer.y.value = None
+    assert selected() == [{0.5, 1.0}, {None}, {0.2}]
+    explorer.y.value = "top_k"
+    assert explorer.x.value == "temperature"
+
+
+def test_the_explorer_copes_with_one_setting_and_with_holes():
+    assert len(wb.explore_sweep(scripted(wb.Sampler())).selection) == 3
+    explorer = wb.explore_sweep(scripted(wb.grid(top_k=[2]) + wb.grid(min_p=[0.1])))
+    explorer.select(1, 0)
+    assert "No run has this combination" in explorer._panel.html
+
+
+def test_a_text_is_marked_at_the_word_where_it_parts():
+    texts = [{"text": "See the cat", "tokens": (1, 2, 3)}, {"text": "See that", "tokens": (1, 4)}]
+    html = wb.explore_sweep(scripted(wb.grid(top_k=[1, 2]), lambda p, v, s: texts[v]))._panel.html
+    assert '>See </span><span class="wb-fork" title="The baseline: See the cat"></span>that' in html
+    assert "parts at step 1" in html
+
+
+def test_a_run_that_cannot_be_opened_says_why_in_the_widget():
+    explorer = wb.explore_sweep(scripted(CUBE))
+    explorer.open_run(0)
+    explorer.worker.wait()
+    assert "needs its model" in explorer._status.value
