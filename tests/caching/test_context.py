@@ -162,6 +162,7 @@ def test_a_step_copies_no_buffer(kind):
     assert mx.get_peak_memory() - before < context.cache[0].keys.nbytes
 
 
+@pytest.mark.usefixtures("exact_allocations")
 def test_a_checkpoint_holds_only_what_cannot_trim_and_pins_nothing():
     model = toy("plain", "window", width=1024)
     filled(model, 1)

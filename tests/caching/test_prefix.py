@@ -146,6 +146,7 @@ def test_a_shared_first_token_does_not_keep_an_old_entry_young():
     assert {node.tokens[0] for node in cache.nodes()} == {0, 2, 3}
 
 
+@pytest.mark.usefixtures("exact_allocations")
 def test_nbytes_is_the_memory_really_held():
     cache, model = wb.PrefixCache(), toy("plain", "window", "recurrent", width=256)
     gc.collect()

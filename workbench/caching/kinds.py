@@ -377,7 +377,9 @@ def leaves(cache: Iterable[Layer], prefix: str = "") -> list[tuple[str, Layer]]:
 
 def layers_of(cache: Iterable[Layer]) -> list[Layer]:
     """Every layer cache, in the order of `leaves`."""
-    return [layer for _, layer in leaves(cache)]
+    layers = [layer for layer in cache if layer is not None]
+    is_flat = stock.CacheList not in map(type, layers)  # Every step comes here: skip the labels.
+    return layers if is_flat else [layer for _, layer in leaves(layers)]
 
 
 def nested_like(cache: Iterable[Layer], layers: Iterable[Layer]) -> Cache:
