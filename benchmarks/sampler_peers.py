@@ -83,7 +83,7 @@ def transformers_processors(settings: dict):
     config._eos_token_tensor = None
     model = GenerationMixin()
     model.config = PreTrainedConfig()
-    return model._get_logits_processor(config, input_ids_seq_length=0, device="cpu")
+    return model._get_logits_processor(config, input_ids_seq_length=1, device="cpu")
 
 
 def mlx_lm_chain(settings: dict):

@@ -179,6 +179,14 @@ def test_own_stages_move_with_the_engine_and_the_rest_takes_its_order():
     sampler = Sampler("llama.cpp", temperature=2, top_k=3).with_stage(evens)
     assert names(sampler) == ["evens", "top_k", "temperature"]
     assert names(sampler.with_engine("vllm")) == ["evens", "temperature", "top_k"]
+    assert (
+        repr(sampler) == "Sampler(engine='llama.cpp', temperature=2.0, top_k=3).with_stage(evens())"
+    )
+
+
+def test_a_tiny_removed_mass_keeps_its_digits():
+    removed = Sampler(top_k=1).explain([0, -50])[0].mass_removed
+    assert removed == pytest.approx(np.exp(-50), rel=1e-9, abs=0)
 
 
 def test_a_users_stage_pickles_and_is_saved_without_its_code():

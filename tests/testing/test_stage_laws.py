@@ -12,7 +12,7 @@ TRUNCATIONS = ["top_k", "top_p", "min_p", "epsilon", "eta", "top_n_sigma", "top_
 @pytest.mark.parametrize("name", sorted({*STAGES} - {"no_repeat_ngram"}))  # It can ban every token.
 def test_the_catalogue_obeys_the_laws(name):
     also = list(OPTIONAL_LAWS) if name in TRUNCATIONS else []
-    assert check_stage(STAGES[name], also, examples=examples(10)) == [*LAWS, *also]
+    assert check_stage(STAGES[name], also, examples=examples(5)) == [*LAWS, *also]
 
 
 def draws_its_own_noise(c, history):

@@ -126,7 +126,7 @@ class Candidates:
     @property
     def entropy(self) -> float:
         """The entropy of `probs`, in nats."""
-        return abs(float(np.einsum("i,i", self.probs, self.logprobs)))
+        return kernels().entropy(self.scores, self._top, self._temperature)
 
     def positions(self, ids: Any) -> np.ndarray:
         """Where each of `ids` is among the candidates, or −1."""
@@ -145,6 +145,14 @@ class Candidates:
         """The probabilities of the given tokens; 0 for one that is gone."""
         at = self.positions(ids)
         return np.where(at >= 0, self.probs[at], 0.0)
+
+    def mass_outside(self, ids: np.ndarray) -> float:
+        """The probability of all candidates but these, which must be distinct and present."""
+        inside = kernels().look_up(self.scores, self._ids, ids)
+        share = kernels().total_weight(inside, self._top, self._temperature) / self._total_weight()
+        if share < 1 - 1e-6:
+            return 1 - share
+        return float(np.delete(self.probs, self.positions(ids)).sum())  # 1 − share has no digits.
 
     def ranked(self, count: int) -> np.ndarray:
         """The ids of the `count` likeliest tokens, in that order."""

@@ -93,10 +93,10 @@ def resolve(
     if _SAMPLING & asked.keys():
         beneath += [chosen, implied]
     if _SAMPLING & {*asked, *chosen}:
-        for layer in beneath:
-            if layer.get("do_sample") is False:
-                del layer["do_sample"]
-    layers = [
+        for lower in beneath:
+            if lower.get("do_sample") is False:
+                del lower["do_sample"]
+    layers: list[tuple[str, Mapping[str, Any]]] = [
         ("explicit", asked),
         ("preset", chosen),
         ("generation_config.json", in_terms_of(row, stated)),

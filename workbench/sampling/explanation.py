@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -67,6 +68,7 @@ class Fate:
         parts = [f"{self.text!r} started at rank {self.raw_rank:,} with p = {self.raw_prob:.3g}"]
         parts += [
             f"{move.stage} moved its logit by {move.logit_after - move.logit_before:+.3g}"
+            f" (p = {move.prob_after:.3g})"
             for move in self.moves
             if -np.inf < move.logit_after != move.logit_before
         ]
@@ -103,11 +105,7 @@ class StageReport:
     @cached_property
     def mass_removed(self) -> float:
         """The probability, on entering the stage, of the tokens that it removed."""
-        if not self.removed:
-            return 0.0
-        gone = np.ones(len(self.before), bool)
-        gone[self.before.positions(self.after.ids)] = False
-        return min(float(self.before.probs.sum(where=gone)), 1.0)
+        return self.before.mass_outside(self.after.ids) if self.removed else 0.0
 
     @property
     def entropy_before(self) -> float:
@@ -134,8 +132,10 @@ class Explanation:
         self.raw, self.final = draw.path[0], draw.path[-1]
         self.vocabulary = draw.state.history.vocabulary
         self.stages = tuple(
-            StageReport(stage, *draw.path[i : i + 2], _note(draw, i, ignored), self.vocabulary)
-            for i, stage in enumerate(draw.stages)
+            StageReport(stage, before, after, _note(draw, i, ignored), self.vocabulary)
+            for i, (stage, (before, after)) in enumerate(
+                zip(draw.stages, pairwise(draw.path), strict=True)
+            )
         )
 
     def __len__(self) -> int:

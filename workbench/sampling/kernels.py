@@ -167,6 +167,17 @@ def total_weight(values: np.ndarray, top: float, temperature: float) -> float:
     return total
 
 
+@_kernel(*[(logits, _F64, _F64) for logits in _LOGITS])
+def entropy(values: np.ndarray, top: float, temperature: float) -> float:
+    """ln Σw − Σ w·ln w / Σw, over the `weights` w."""
+    total, moment, scale = 0.0, 0.0, 1 / temperature
+    for i in range(len(values)):
+        log_weight = _larger((values[i] - top) * scale, -1000.0)  # Never 0 times −inf.
+        weight = _exp(log_weight)
+        total, moment = _add(total, weight), _add(moment, weight * log_weight)
+    return math.log(total) - moment / total
+
+
 # Bounds the relative error of `rough_total_weight`: under 8e-6 from adding a block's terms,
 # 4e-6 from the series, and 1e-6 from rounding exponents.
 ROUGH = 2e-5
@@ -192,7 +203,7 @@ def rough_total_weight(values: np.ndarray, top: float, temperature: float) -> fl
         part = np.float32(0)
         for i in _block(b, len(values)):
             part = _add(part, _rough_exp2(np.float32((values[i] - top) * scale)))
-        total += part
+        total += np.float64(part)
     return total
 
 

@@ -49,7 +49,10 @@ class Sampler:
             )
         self._placed, controls = ordering.assemble(row, self._entries, self._named)
         self.stages, self.controls = tuple(self._placed.values()), tuple(controls)
-        self.sources = dict.fromkeys(self.settings, "explicit")
+        self._settings = self._named | {
+            c.key: c.value for c in controls if c.setting.name in self.stages[c.position].given
+        }
+        self.sources = dict.fromkeys(self._settings, "explicit")
         self._left_out: dict[str, str] = {}
         self._skipped = {
             name: shortcut.reason
@@ -94,12 +97,7 @@ class Sampler:
     @property
     def settings(self) -> dict[str, Any]:
         """What was set. In a chain that repeats a name, the later ones are `name_2` and so on."""
-        given = {
-            control.key: control.value
-            for control in self.controls
-            if control.setting.name in self.stages[control.position].given
-        }
-        return deepcopy({**self._named, **given})
+        return deepcopy(self._settings)
 
     @property
     def ignored(self) -> dict[str, str]:
@@ -208,12 +206,11 @@ class Sampler:
         """The same settings, and any order and stages of one's own, on another engine."""
         if engine == self.engine:
             return self
-        order = None
-        if self.order is not None:
-            running = [self._entries[index] for index in self._placed]
-            own = [entry for entry in running if isinstance(entry, Stage)]
-            rearranged = self.order != (*own, *engine_named(self.engine).stages)
-            order = running if rearranged else [*own, *engine_named(engine).stages]
+        order: list[str | Stage] | None = None
+        if (leading := self._leading()) is None:
+            order = [self._entries[index] for index in self._placed]
+        elif leading:
+            order = [*leading, *engine_named(engine).stages]
         return self._labelling(Sampler(engine, order=order, **self._named))
 
     def with_sources(
@@ -225,10 +222,14 @@ class Sampler:
         labelled._left_out = {**self._left_out, **(left_out or {})}
         return labelled
 
+    def _leading(self) -> list[Stage] | None:
+        """The stages put before the engine's usual order; None if the order is another."""
+        own = [entry for entry in self._entries if isinstance(entry, Stage)]
+        return own if self._entries == (*own, *engine_named(self.engine).stages) else None
+
     def _labelling(self, derived: "Sampler", changed: Iterable[str] = ()) -> "Sampler":
         """`derived`, with this sampler's sources for the values that it still shares."""
-        before = self.settings
-        shared = [key for key, value in derived.settings.items() if before.get(key) == value]
+        shared = [k for k, value in derived._settings.items() if self._settings.get(k) == value]
         sources = {key: self.sources[key] for key in shared if key not in changed}
         return derived.with_sources(
             sources, self._left_out if derived.engine == self.engine else {}
@@ -259,12 +260,14 @@ class Sampler:
 
     @property
     def _identity(self) -> tuple[object, ...]:
-        return self.engine, self.stages, self.settings
+        return self.engine, self.stages, self._settings
 
     def __repr__(self) -> str:
         engine = {} if self.engine is None else {"engine": self.engine}
-        order = {} if self.order is None else {"order": list(self.order)}
-        return f"Sampler({keywords({**engine, **order, **self._named})})"
+        leading = self._leading()
+        order = {"order": list(self._entries)} if leading is None else {}
+        prefixes = "".join(f".with_stage({stage!r})" for stage in reversed(leading or []))
+        return f"Sampler({keywords({**engine, **order, **self._named})}){prefixes}"
 
     def _repr_html_(self) -> str:
         from workbench.views.sampler import sampler_html

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -78,14 +77,16 @@ class Setting:
         if self.kind not in (int, float):
             if isinstance(plain, self.kind):
                 return plain
-        elif isinstance(plain, Real) and not isinstance(plain, bool) and self._holds(plain):
+        elif self._holds(plain):
             return self.kind(plain)
         raise WorkbenchError(f"{self.name} must be {self.allowed}, not {value!r}.")
 
     def _holds(self, number: Any) -> bool:
+        if isinstance(number, bool) or not isinstance(number, int | float):
+            return False
         if not (self.low <= number <= self.high and abs(number) <= 1e308):
             return False
-        whole = isinstance(number, Integral) or float(number).is_integer()
+        whole = isinstance(number, int) or number.is_integer()
         return number not in self.excluded and (
             self.kind is float or (whole and abs(number) < 2**63)
         )

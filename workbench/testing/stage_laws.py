@@ -104,9 +104,12 @@ def check_stage(
         raise WorkbenchError(f"{stage!r} is not a stage. Decorate the function with wb.stage.")
     extra = [also] if isinstance(also, str) else also
     laws = LAWS | {name: OPTIONAL_LAWS[one_of("law", name, OPTIONAL_LAWS)] for name in extra}
-    if steps is None:
-        size = {"min_size": len(vocabulary), "max_size": len(vocabulary)} if vocabulary else {}
-        steps = strategies.steps(**size)
+    if steps is not None:
+        sources = [steps]
+    elif vocabulary:
+        sources = [strategies.steps(min_size=len(vocabulary), max_size=len(vocabulary))]
+    else:  # A few tokens first, for an example that is easy to read.
+        sources = [strategies.steps(max_size=5), strategies.steps()]
     breaches: list[str] = []  # Kept as they happen: an impure stage may not fail twice.
 
     def breaks(case: tuple[Stage, Step]) -> bool:
@@ -126,20 +129,24 @@ def check_stage(
         phases=(Phase.generate, Phase.shrink),
         suppress_health_check=list(HealthCheck),
     )
-    with suppress(NoSuchExample, Flaky):
-        find(st.tuples(strategies.configured(stage), steps), breaks, settings=search)
-    if breaches:
-        raise AssertionError(breaches[-1])
+    for source in sources:
+        with suppress(NoSuchExample, Flaky):
+            find(st.tuples(strategies.configured(stage), source), breaks, settings=search)
+        if breaches:
+            raise AssertionError(breaches[-1])
     return list(laws)
 
 
 def _breach(
     stage: Stage, step: Step, vocabulary: Vocabulary | None, laws: dict[str, Law]
 ) -> str | None:
-    try:
-        for name, law in laws.items():
-            if not law(_Trial(stage, step, vocabulary)):
+    for name, law in laws.items():
+        occasion = "on this step"
+        try:
+            trial = _Trial(stage, step, vocabulary)
+            occasion = f"on a step that the law {name!r} derives from this one"
+            if not law(trial):
                 return f"breaks the law {name!r}. {law.__doc__}"
-    except Exception as error:
-        return f"gives no distribution. {type(error).__name__}: {error}"
+        except Exception as error:
+            return f"gives no distribution {occasion}. {type(error).__name__}: {error}"
     return None
