@@ -1,0 +1,1 @@
+"""Forward passes of the alternatives, behind the one small interface of `driver.Driver`."""
