@@ -34,7 +34,7 @@ ENDINGS = {
     "scored": "scored text",
 }
 # Real spaces and line breaks stay, so that the text wraps, copies and runs right to left.
-_WHITESPACE = str.maketrans({" ": "<i> </i>", "\n": "<u>↵</u>\n", "\t": "<u>⇥</u>"})
+_WHITESPACE = str.maketrans({" ": "<wbr><i> </i>", "\n": "<u>↵</u>\n", "\t": "<u>⇥</u>"})
 
 
 def pieces(trace: Trace, start: int = 0) -> Iterator[tuple[Step, str]]:

@@ -1,0 +1,316 @@
+"""The tuner as a plain object. Its widget, in `tuning/`, only calls these methods."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from workbench.atomic import PathLike
+from workbench.bundled import bundled_folder
+from workbench.errors import WorkbenchError, one_of, whole_number
+from workbench.files.exports import FORMATS, export_preset
+from workbench.files.preset import Preset
+from workbench.files.presets import load_preset
+from workbench.generation.api import stream, stream_branch
+from workbench.generation.request import INHERITED
+from workbench.generation.streams import Stream
+from workbench.models.model import Model
+from workbench.sampling.catalogue import home
+from workbench.sampling.constraint import Constraint
+from workbench.sampling.engines import engine_named
+from workbench.sampling.explanation import Fate
+from workbench.sampling.sampler import Sampler
+from workbench.sampling.serial import is_placeholder
+from workbench.sampling.stage import Stage
+from workbench.traces.replay import Replay, step_index
+from workbench.traces.storage import load_trace
+from workbench.traces.trace import Trace
+from workbench.views.cells import close_on_rerun
+from workbench.views.text import prompt_text
+from workbench.views.tuning.tree import Branch, comparable
+from workbench.views.worker import Worker
+
+if TYPE_CHECKING:
+    from workbench.views.tuning.widget import TunerWidget
+
+EXPORTS = ("python", *FORMATS)
+
+
+def tune(
+    trace: Trace | Model | None = None,
+    model: Model | None = None,
+    *,
+    sampler: Sampler | None = None,
+    stages: Iterable[Stage] = (),
+) -> Tuner:
+    """Open the tuner on a trace, a model, both, or with neither on the bundled trace.
+
+    `sampler` is the setting to start from. `stages` are your own, to offer beside the built-in.
+    """
+    if isinstance(trace, Model) and not isinstance(model, Model):
+        trace, model = model, trace
+    if not (isinstance(trace, Trace | None) and isinstance(model, Model | None)):
+        raise WorkbenchError(
+            f"tune takes a trace, a model or both, not {trace!r:.60} and {model!r:.60}. "
+            "Get them from wb.generate or wb.load_trace, and wb.load."
+        )
+    if trace is None and model is None:
+        trace = load_trace(bundled_folder("data") / "traces" / "sky.safetensors")
+    tuner = Tuner(trace, model, stages)
+    if sampler is not None:
+        tuner.sampler = sampler
+    close_on_rerun(tuner.close)
+    return tuner
+
+
+class Tuner:
+    """A trace, the sampler being tried on it, and every branch so far.
+
+    `step` is the selected step, and `pinned` is setting A over its own text, or None. Calls that
+    generate return the new trace; with `wait=False` at once, while it grows in the background.
+    """
+
+    def __init__(self, trace: Trace | None, model: Model | None, stages: Iterable[Stage]) -> None:
+        if trace is not None:
+            for step in trace.unrecorded()[:1]:
+                trace.logits(step)  # Refuses, with the remedy.
+        self.model = model
+        self.trace = trace
+        self.branches = [] if trace is None else [Branch(trace)]
+        self.step = 0
+        self.pinned: Replay | None = None
+        self.error: str | None = None  # Of the last background run.
+        self.on_change: Callable[[], object] = lambda: None
+        self._sampler = Sampler.for_model(model) if trace is None else trace.sampler
+        self._own_stages = {stage.name: stage for stage in Sampler.chain(*stages).stages}
+        self._streams: Sequence[Stream] = ()
+        self._worker = Worker(self._failed, on_idle=lambda: self.on_change())
+
+    @property
+    def sampler(self) -> Sampler:
+        """The setting on the sliders. Assign to it to move them."""
+        return self._sampler
+
+    @sampler.setter
+    def sampler(self, sampler: Sampler) -> None:
+        if not isinstance(sampler, Sampler):
+            raise WorkbenchError(f"Expected a wb.Sampler, not {sampler!r:.60}.")
+        self._own_stages = self._own()
+        self._sampler = sampler
+        self.on_change()
+
+    def set(self, **settings: Any) -> None:
+        """Move sliders. None unsets one."""
+        self.sampler = self.sampler.replace(**settings)
+
+    def set_engine(self, engine: str | None) -> None:
+        """Run the same settings as another engine does."""
+        self.sampler = self.sampler.with_engine(engine)
+
+    def load_preset(self, preset: PathLike | Preset, engine: str | None = None) -> Preset:
+        """Take a preset's sampler. The result says what the file asked for that was `lost`."""
+        loaded = preset if isinstance(preset, Preset) else load_preset(preset, engine)
+        self.sampler = loaded.sampler
+        return loaded
+
+    @property
+    def addable(self) -> dict[str, Stage]:
+        """The engine's stages, and your own, that are not in the chain."""
+        known = {**self._own(), **engine_named(self.sampler.engine).stages}
+        used = {stage.name for stage in self.sampler.stages}
+        return {name: stage for name, stage in known.items() if name not in used}
+
+    def add_stage(self, stage: str | Stage) -> None:
+        """Add a stage: the engine's where the engine runs it, and your own at the end."""
+        if isinstance(stage, str):
+            stage = self.addable[one_of("stage", stage, self.addable)]
+            if home(stage) and stage.example().given:
+                return self.set(**stage.example().given)
+        return self._restage([*self.sampler.stages, stage])
+
+    def remove_stage(self, stage: str | int) -> None:
+        """Remove a stage, by name or position."""
+        stages = list(self.sampler.stages)
+        if isinstance(stages.pop(self._position(stage)), Constraint):
+            raise WorkbenchError("A grammar or budget belongs to the run. Generate one without it.")
+        self._restage(stages)
+
+    def move_stage(self, stage: str | int, to: int) -> None:
+        """Move a stage, by name or position, to a position in the chain."""
+        stages = list(self.sampler.stages)
+        moved = stages.pop(self._position(stage))
+        stages.insert(whole_number("position", to, 0, len(stages)), moved)
+        self._restage(stages)
+
+    def export(self, format: str = "python") -> tuple[str, dict[str, str]]:
+        """The setting as Python or as an engine's preset, and what that format cannot say."""
+        if one_of("format", format, EXPORTS) == "python":
+            return f"wb.{self.sampler!r}", {}
+        export = export_preset(self.sampler, format)
+        return export.text, export.dropped
+
+    @property
+    def replay(self) -> Replay:
+        """The sampler over the trace. `replay[step].explanation` is what the widget shows."""
+        return self._text().replay(self.sampler)
+
+    @property
+    def diverges_at(self) -> int | None:
+        """The first step whose token the sampler would change."""
+        return self.replay.diverges_at
+
+    def select(self, step: int) -> None:
+        """Look at a step."""
+        self.step = step_index(step, len(self._text()))
+        self.on_change()
+
+    def find(self, text: str) -> list[int]:
+        """The tokens that contain `text`, closest first. `"#12"` also finds the token 12."""
+        trace = self._text()
+        found = trace.vocabulary.find(text) if trace.vocabulary else []
+        if text[:1] == "#" and text[1:].isdecimal() and int(text[1:]) < len(trace.logits(0)):
+            found.insert(0, int(text[1:]))
+        return found
+
+    def fate(self, token: int | str) -> Fate:
+        """What the sampler does to a token at the selected step."""
+        return self.replay[self.step].explanation.fate(token)
+
+    def pin(self) -> None:
+        """Keep this setting and text as A. From here on the sliders are B."""
+        self.pinned = self.replay
+        self.on_change()
+
+    def unpin(self) -> None:
+        """Stop comparing."""
+        self.pinned = None
+        self.on_change()
+
+    def show(self, branch: int) -> None:
+        """Go to one of `branches`, and to the sampler that wrote it."""
+        chosen = self.branches[whole_number("branch", branch, 0, len(self.branches) - 1)]
+        self.trace, self.step = chosen.trace, chosen.step
+        self.sampler = chosen.trace.sampler
+
+    def generate(self, prompt: Any = None, *, wait: bool = True, **options: Any) -> Trace:
+        """Write a new text. The prompt and `wb.generate`'s options default to the trace's."""
+        model, trace = self._model(), self.trace
+        if trace is not None:
+            kept = {name: trace.meta.get(name) for name in INHERITED if name in trace.meta}
+            options = {**kept, "seed": trace.seed, "cache_policy": trace.meta["policy"], **options}
+            if not trace.meta.get("prompt"):  # What there is to edit has its template already.
+                if prompt is None or prompt == prompt_text(trace):
+                    prompt = trace.prompt_tokens
+                elif isinstance(prompt, str) and trace.vocabulary:
+                    special = map(trace.vocabulary.label, trace.vocabulary.special)
+                    options["chat"] = False if any(s in prompt for s in special) else None
+            elif prompt is None:
+                prompt = trace.meta["prompt"]
+        runs = [stream(model, prompt, self.sampler, **options)]
+        if self.pinned is not None and not comparable(self.pinned.trace, runs[0].trace):
+            options["seed"] = runs[0].trace.seed
+            runs.append(stream(model, prompt, self.pinned.sampler, **options))
+            self.pinned = runs[1].trace.replay(self.pinned.sampler)
+        return self._start(runs, None, 0, wait)
+
+    def branch(
+        self, token: int | str | None = None, step: int | None = None, *, wait: bool = True
+    ) -> Trace:
+        """Go on from a step, by default the selected one, with `token` or a fresh draw."""
+        model, trace = self._model(), self._text()
+        step = self.step if step is None else step
+        run = stream_branch(model, trace, step, token, sampler=self.sampler)
+        parent = next(n for n, branch in enumerate(self.branches) if branch.trace is trace)
+        return self._start([run], parent, step, wait)
+
+    def regenerate(self, *, wait: bool = True) -> Trace:
+        """Rewrite the text from the first token that the sampler would change."""
+        step = self.diverges_at
+        return self._text() if step is None else self.branch(step=step, wait=wait)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a text is being written in the background."""
+        return self._worker.busy
+
+    def stop(self) -> None:
+        """End the run within a token or a prefill chunk, keeping its text."""
+        self._worker.cancel()
+        for run in self._streams:
+            run.cancel()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Block until the run ends. False if `timeout` seconds passed first."""
+        return self._worker.wait(timeout)
+
+    def close(self) -> None:
+        """Stop, remove the widget and let go of the model and the other branches."""
+        self.stop()
+        self.wait()
+        if widget := vars(self).pop("widget", None):
+            widget.close()
+        self.model, self.pinned, self._streams = None, None, ()
+        self.branches = [] if self.trace is None else [Branch(self.trace)]
+
+    @cached_property
+    def widget(self) -> TunerWidget:
+        """The ipywidget, for use in a layout of your own."""
+        from workbench.views.tuning.widget import TunerWidget
+
+        return TunerWidget(self)
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        return {**self.widget._repr_mimebundle_(**options), "text/plain": repr(self)}
+
+    def __repr__(self) -> str:
+        return f"<Tuner of {self.sampler!r} on {self.trace!r}>"
+
+    def _start(self, runs: list[Stream], parent: int | None, step: int, wait: bool) -> Trace:
+        self.stop()
+        self.wait()
+        self.branches += [Branch(run.trace, parent, step) for run in runs]
+        self.trace, self.step, self.error, self._streams = runs[0].trace, step, None, runs
+
+        def read(stop: threading.Event | None = None) -> None:
+            for run in runs:
+                for _ in run:
+                    self.on_change()
+
+        if wait:
+            try:
+                read()
+            finally:
+                self.stop()  # After an interrupt or a failure, no run is left half alive.
+        else:
+            self._worker.submit(read)
+        self.on_change()
+        return runs[0].trace
+
+    def _failed(self, message: str) -> None:
+        self.error = message
+        self.stop()
+
+    def _restage(self, stages: Iterable[Stage]) -> None:
+        self.sampler = self.sampler.with_stages(stages)
+
+    def _own(self) -> dict[str, Stage]:
+        running = (s for s in self.sampler.stages if not home(s) and not is_placeholder(s))
+        return self._own_stages | {stage.name: stage for stage in running}
+
+    def _position(self, stage: str | int) -> int:
+        names = [stage.name for stage in self.sampler.stages]
+        if isinstance(stage, str):
+            return names.index(one_of("stage", stage, names))
+        return whole_number("position", stage, 0, len(names) - 1)
+
+    def _text(self) -> Trace:
+        if self.trace is None:
+            raise WorkbenchError("There is no text yet. Generate one first.")
+        return self.trace
+
+    def _model(self) -> Model:
+        if self.model is None:
+            raise WorkbenchError("Writing new text needs a model. Open wb.tune(trace, model).")
+        return self.model

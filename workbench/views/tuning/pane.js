@@ -1,0 +1,25 @@
+export default {
+  render({ model, el }) {
+    const draw = () => {
+      // Redrawing must not take the keyboard's place away.
+      const { action, value } = el.contains(document.activeElement) ? document.activeElement.dataset : {};
+      const scrolled = el.scrollTop;
+      el.innerHTML = model.get("html");
+      el.scrollTop = scrolled;
+      if (action) el.querySelector(`[data-action="${action}"][data-value="${value}"]`)?.focus();
+    };
+    el.addEventListener("click", async (event) => {
+      const button = event.target.closest("[data-action]");
+      if (!button) return;
+      const { action, value } = button.dataset;
+      if (action !== "copy") return model.send({ action, value: Number(value) });
+      const source = el.querySelector("pre");
+      getSelection().selectAllChildren(source);
+      // The clipboard is there only on https and localhost; elsewhere the selection has to do.
+      await navigator.clipboard?.writeText(source.textContent);
+      button.textContent = navigator.clipboard ? "Copied" : "Selected";
+    });
+    model.on("change:html", draw);
+    draw();
+  },
+};

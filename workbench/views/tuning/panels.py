@@ -1,0 +1,128 @@
+"""The HTML of the tuner's panels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from workbench.views import step as step_view
+from workbench.views import text, theme
+from workbench.views.sampler import settings_line
+from workbench.views.theme import Html, muted, tag
+from workbench.views.tuning.tree import Branch, comparable, depth_first, parting
+
+if TYPE_CHECKING:
+    from workbench.sampling.explanation import Explanation
+    from workbench.traces.replay import Replay, ReplayStep
+    from workbench.traces.summary import Alternative
+    from workbench.traces.trace import Trace
+
+ROWS = 7
+_PREVIEW = 12  # Tokens of a branch that its row shows.
+
+
+def action(name: str, value: int, help: str, *label: object, cls: str = "wb-button") -> Html:
+    """A button that a `Pane` reports."""
+    return tag("button", *label, cls=cls, title=help, data_action=name, data_value=value)
+
+
+def candidates(
+    now: ReplayStep,
+    account: Explanation,
+    pinned: Explanation | None,
+    found: Sequence[int] | None,
+    live: bool,
+) -> Html:
+    """The leading tokens, or those that a search `found`, under setting B and any pinned A."""
+    if found is None:
+        ids = [token.id for token in step_view.contenders(account, now.old_token, ROWS)]
+        if pinned is not None and pinned.token not in ids:
+            ids.append(pinned.token)
+    elif not (ids := list(found[: ROWS - 2])):
+        return muted("No token contains that. Try its first few characters.")
+    accounts = {"final": account} if pinned is None else {"A": pinned, "B": account}
+    ends = {name: [step_view.outcome(a.fate(i)) for i in ids] for name, a in accounts.items()}
+
+    def chip(token: Alternative) -> Html:
+        label = theme.token(token.text)
+        help = "Branch: write this token here and go on"
+        return action("branch", token.id, help, label, cls="wb-chip") if live else label
+
+    table = step_view.candidates(ends, step_view.roles(now.old_token, now.token), chip)
+    return table if found is None else theme.join([table, theme.note(str(account.fate(ids[0])))])
+
+
+def step_title(trace: Trace, index: int, diverges_at: int | None) -> Html:
+    """The selected step, with whatever the reader must know to read it rightly."""
+    step = trace[index]
+    remarks = [muted(f"{step.surprise:.2f} nats")]
+    if diverges_at is not None and index > diverges_at:
+        why = "The new setting would not have written the text before this step"
+        remarks.append(theme.badge("conditional on the old text", theme.ORANGE, why))
+    elif step.origin != "sampled":
+        remarks.append(theme.badge(step.origin, theme.PURPLE))
+    return theme.join(
+        [tag("b", f"Step {index:,}"), theme.token(step.text, theme.BLUE), *remarks], " "
+    )
+
+
+def verdict(replay: Replay, at: int | None, live: bool) -> Html:
+    """Where the text would first change, and what to do about it."""
+    if at is None:
+        return muted("This setting writes the same text.")
+    old, new = theme.token(replay[at].old_text), theme.token(replay[at].text, theme.RED)
+    look = action("select", at, "Look at that step", f"step {at:,}", cls="wb-link")
+    help = "Keep the text before that step, and write the rest with this setting"
+    again = action("regenerate", at, help, "Regenerate from there", cls="wb-button wb-primary")
+    sentence = tag("span", "The text would change at ", look, ": ", old, " → ", new)
+    return theme.join([sentence, again if live else None], " ")
+
+
+def status(trace: Trace) -> Html:
+    """The length of the text and how it ended."""
+    return muted(f"{len(trace):,} tokens, {text.ending(trace)}")
+
+
+def side(name: str, replay: Replay, other: Trace | None = None) -> Html:
+    """The title of one side of a comparison; given the `other` text, with where they part."""
+    remark = None
+    if other is not None and not comparable(replay.trace, other):
+        remark = theme.badge("another prompt or seed", theme.ORANGE)
+    elif other is not None and (at := parting(replay.trace, other)) is not None:
+        remark = action("select", at, "Look at that step", f"parts at step {at:,}", cls="wb-link")
+    settings = settings_line(replay.sampler)
+    line = tag("span", settings, cls="wb-muted wb-cut", title=settings)
+    return theme.join([theme.badge(name, theme.BLUE), line, remark], " ")
+
+
+def tree(branches: Sequence[Branch], current: Trace | None) -> Html:
+    """A row per branch: where it starts and ends, and how it begins."""
+    longest = max([1, *(len(branch.trace) for branch in branches)])
+    rows = []
+    for number, depth in depth_first(branches):
+        trace, parent, start = branches[number]
+        extent = (
+            f"margin-left:{start / longest:.1%};width:{max(len(trace) - start, 0) / longest:.1%}"
+        )
+        opening = trace.tokens[start : start + _PREVIEW]
+        words = trace.vocabulary.decode(opening) if trace.vocabulary else str(opening)
+        fork = None if parent is None else muted("\u2003" * min(depth - 1, 8), f"└ {start} ")
+        label = tag(
+            "span", fork, tag("bdi", theme.printable(words.replace("\n", "↵"))), cls="wb-cut"
+        )
+        lane = tag("span", tag("span", style=extent), cls="wb-track")
+        help = f"{settings_line(trace.sampler)}; seed {trace.seed}; {len(trace):,} tokens"
+        cls = "wb-branch wb-current" if trace is current else "wb-branch"
+        rows.append(action("show", number, help, label, lane, cls=cls))
+    return theme.join([theme.heading("Branches"), *rows]) if rows else Html()
+
+
+def export(source: str, dropped: Mapping[str, str]) -> Html:
+    """A setting to copy, with what its format cannot say."""
+    copy = action("copy", 0, "Copy to the clipboard", "Copy")
+    return theme.join([tag("pre", source), copy, *warnings(dropped, "left out")])
+
+
+def warnings(reasons: Mapping[str, str], verb: str) -> list[Html]:
+    """A note for each setting that was not honoured."""
+    return [theme.note(f"{name} is {verb}: {why}", kind="warning") for name, why in reasons.items()]

@@ -1,0 +1,71 @@
+export default {
+  render({ model, el }) {
+    const text = el.appendChild(document.createElement("div"));
+    text.className = "wb-text";
+    text.tabIndex = 0;
+    text.setAttribute("role", "group");
+    text.setAttribute("aria-label", "Generated text. The arrow keys move between its tokens.");
+    text.dataset.lmSuppressShortcuts = "true";
+    const tokens = text.children;
+    let settled = 0; // Tokens that came in `html`; the rest are the tail.
+    let marked = {}; // The element that has each class.
+    let step = 0; // Ahead of the kernel's while a key is held.
+    let awaited = null;
+
+    const reveal = (token) => {
+      const top = token.offsetTop - text.scrollTop;
+      if (top < 0 || top + token.offsetHeight > text.clientHeight)
+        text.scrollTop = token.offsetTop - text.clientHeight / 2;
+    };
+    const mark = () => {
+      const marks = model.get("marks");
+      if (marks.selected === awaited) awaited = null;
+      step = awaited ?? marks.selected ?? step;
+      const wanted = "selected" in marks ? { ...marks, selected: step } : marks;
+      for (const name of Object.keys({ ...marked, ...wanted })) {
+        const token = tokens[wanted[name]];
+        if (token === marked[name]) continue;
+        marked[name]?.classList.remove(`wb-${name}`);
+        token?.classList.add(`wb-${name}`);
+        marked[name] = token;
+        if (token && name !== "diverges") reveal(token);
+      }
+    };
+    const drawTail = () => {
+      const following = text.scrollTop + text.clientHeight >= text.scrollHeight - 8;
+      const had = tokens.length;
+      while (tokens.length > settled) text.lastElementChild.remove();
+      text.insertAdjacentHTML("beforeend", model.get("tail"));
+      mark();
+      if (following && had && tokens.length > had) text.scrollTop = text.scrollHeight;
+    };
+    const draw = () => {
+      text.innerHTML = model.get("html");
+      settled = tokens.length;
+      awaited = null;
+      drawTail();
+    };
+    const select = (index) => {
+      if (!tokens.length || !("selected" in model.get("marks"))) return;
+      awaited = Math.max(0, Math.min(index, tokens.length - 1));
+      model.send({ action: "select", value: awaited });
+      mark();
+    };
+
+    text.addEventListener("click", (event) => {
+      const token = event.target.closest(".wb-t");
+      if (token) select([...tokens].indexOf(token));
+    });
+    text.addEventListener("keydown", (event) => {
+      const moves = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -10, ArrowDown: 10, Home: -Infinity, End: Infinity };
+      if (!(event.key in moves)) return;
+      event.preventDefault();
+      event.stopPropagation();
+      select(step + moves[event.key]);
+    });
+    model.on("change:html", draw);
+    model.on("change:tail", drawTail);
+    model.on("change:marks", mark);
+    draw();
+  },
+};

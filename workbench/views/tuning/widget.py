@@ -1,0 +1,249 @@
+"""The tuner's widget: controls that call a `Tuner`, and panes that a `Painter` fills."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import ipywidgets as widgets
+
+from workbench.bundled import bundled_folder
+from workbench.errors import WorkbenchError
+from workbench.files.presets import parse_preset
+from workbench.sampling.engines import ENGINES
+from workbench.sampling.sampler import Sampler
+from workbench.views import text, theme
+from workbench.views.sampler import ignored_notes
+from workbench.views.tuner import EXPORTS, Tuner
+from workbench.views.tuning import panels
+from workbench.views.tuning.chain import ChainEditor, button, close_all, styled
+from workbench.views.tuning.painter import Painter
+from workbench.views.tuning.pane import Pane
+from workbench.views.worker import describe
+
+CSS = theme.CSS + text.CSS + theme.stylesheet("tuning/tuner.css")
+FIRST_PROMPT = "Why is the sky blue?"
+
+
+def _row(name: str, *children: widgets.Widget) -> widgets.HBox:
+    return styled(widgets.HBox(children), name)
+
+
+def _column(name: str, *children: widgets.Widget) -> widgets.VBox:
+    return styled(widgets.VBox(children), name)
+
+
+class TunerWidget(widgets.VBox):
+    """One screen: the prompt on top, the chain on the left, the text and its step on the right."""
+
+    def __init__(self, tuner: Tuner) -> None:
+        super().__init__()
+        self._tuner = tuner
+        self._lock = threading.RLock()  # A run's thread and the kernel's both report changes.
+        self._shown: dict[str, object] = {}
+        self._remarks: list[theme.Html] = []
+        self._failure: str | None = None
+        self.painter = Painter(tuner, self._act, self._fail)
+        self.chain = ChainEditor(tuner, self._attempt)
+        self.notes, self.exported = Pane(self._act, "notes"), Pane(self._act, "export")
+        sheet = styled(widgets.HTML(theme.tag("style", theme.Html(CSS))), "sheet")
+        self.children = [sheet, self._top(), self.notes, _row("body", self._left(), self._right())]
+        for name in (*theme.ROOT_CLASSES.split(), "wb-tuner"):
+            self.add_class(name)
+        tuner.on_change = self.refresh
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Bring every control and pane in line with the tuner."""
+        tuner = self._tuner
+        with self._lock:
+            self.painter.refresh()
+            if self._is_new("sampler", tuner.sampler):
+                self._show_sampler(tuner.sampler)
+            if self._is_new("trace", tuner.trace) and tuner.trace is not None:
+                self.prompt.value = text.prompt_text(tuner.trace)
+                self.seed.value = str(tuner.trace.seed)
+            self.stop.disabled = not tuner.busy
+            self.pin.disabled = tuner.trace is None
+            self.pin.description = "Pin as A" if tuner.pinned is None else "Unpin A"
+            (self.remove_class if tuner.pinned is None else self.add_class)("wb-comparing")
+            self._show_notes()
+
+    def close(self) -> None:
+        """Stop painting, and free every part."""
+        if self.comm is not None:
+            self._tuner.on_change = lambda: None
+            self.painter.worker.cancel()
+            self.painter.worker.wait()
+            close_all(self)
+
+    def _top(self) -> widgets.HBox:
+        tuner, trace = self._tuner, self._tuner.trace
+        self.prompt = widgets.Textarea(
+            FIRST_PROMPT, rows=1, tooltip="The prompt", placeholder="Prompt"
+        )
+        self.seed = widgets.Text(
+            "0",
+            description="seed",
+            tooltip="The same seed and setting write the same text. Empty for a fresh one.",
+        )
+        limit = 96 if trace is None else trace.meta.get("max_tokens", len(trace))
+        self.limit = widgets.IntText(
+            limit, description="tokens", tooltip="The most tokens to write"
+        )
+        help = (
+            "Write a new text with this setting"
+            if tuner.model
+            else "Needs a model: wb.tune(trace, model)"
+        )
+        self.generate = button("Generate", help, lambda: self._attempt(self._generate), "primary")
+        self.stop = button("Stop", "Stop writing and keep the text so far", tuner.stop)
+        for control in (self.prompt, self.seed, self.limit, self.generate):
+            control.disabled = tuner.model is None
+        return _row("top", self.prompt, self.seed, self.limit, self.generate, self.stop)
+
+    def _left(self) -> widgets.VBox:
+        tuner = self._tuner
+        engines = [("no engine", "none"), *((name, name) for name in ENGINES)]
+        help = "Run these settings in an engine's order, with its formulas"
+        self.engine = styled(widgets.Dropdown(options=engines, tooltip=help), "engine")
+        self.engine.observe(self._set_engine, "value")
+        files = sorted((bundled_folder("data") / "presets").glob("[!.]*"))
+        presets = [("Load preset…", ""), *((path.name, str(path)) for path in files)]
+        self.preset = self._menu(
+            "preset", "Take the settings of a bundled preset", presets, self._load
+        )
+        self.upload = styled(
+            widgets.FileUpload(
+                description="File", icon="", tooltip="Load a preset file of your own"
+            ),
+            "button",
+            "upload",
+        )
+        self.upload.observe(lambda change: change.new and self._attempt(self._load_upload), "value")
+        self.add = self._menu("add", "Add a stage to the chain", [], tuner.add_stage)
+        formats = [("Copy as…", ""), *((name, name) for name in EXPORTS)]
+        help = "Show the setting as Python or as an engine's preset"
+        self.format = styled(widgets.Dropdown(options=formats, tooltip=help), "format")
+        self.format.observe(lambda _: self._show_export(), "value")
+        self.pin = button(
+            "Pin as A",
+            "Keep this setting and its text beside the next one",
+            lambda: self._attempt(tuner.pin if tuner.pinned is None else tuner.unpin),
+        )
+        menus = _row("menus", self.engine, self.preset, self.upload)
+        return _column(
+            "left", menus, self.chain, _row("menus", self.add, self.format, self.pin), self.exported
+        )
+
+    def _right(self) -> widgets.VBox:
+        painter = self.painter
+        self.search = widgets.Text(
+            placeholder="Find any token",
+            tooltip="Type part of a token, or #id, to learn its fate at this step",
+        )
+        self.search.observe(lambda change: self._attempt(lambda: self._find(change.new)), "value")
+        texts = _row(
+            "texts",
+            _column("a", painter.side_a, painter.text_a),
+            _column("b", painter.side, painter.text),
+        )
+        under = _row("under", painter.verdict, painter.status, widgets.HTML(text.key()))
+        step = _column("step", _row("step-head", painter.title, self.search), painter.candidates)
+        return _column(
+            "right",
+            texts,
+            under,
+            _row("detail", step, _column("why", painter.funnel, painter.tree)),
+        )
+
+    def _menu(
+        self,
+        name: str,
+        help: str,
+        options: Iterable[tuple[str, str]],
+        choose: Callable[[str], object],
+    ) -> Any:
+        menu = styled(widgets.Dropdown(options=list(options), tooltip=help), name)
+        menu.observe(
+            lambda change: change.new and self._attempt(lambda: choose(change.new)), "value"
+        )
+        return menu
+
+    def _attempt(self, act: Callable[[], object]) -> None:
+        """Do what a control asks. If that is refused, say why and put the controls back."""
+        self._failure, self._remarks = None, []
+        try:
+            act()
+        except Exception as error:
+            self._failure = describe(error)
+            self._shown.pop("sampler", None)
+        self.refresh()
+
+    def _act(self, action: str, value: int) -> None:
+        tuner = self._tuner
+        actions: dict[str, Callable[[], object]] = {
+            "select": lambda: tuner.select(value),
+            "show": lambda: tuner.show(value),
+            "branch": lambda: tuner.branch(
+                value, min(tuner.step, len(tuner.replay) - 1), wait=False
+            ),
+            "regenerate": lambda: tuner.branch(step=value, wait=False),
+        }
+        self._attempt(actions[action])
+
+    def _generate(self) -> None:
+        typed = self.seed.value.strip()
+        seed = int(typed) if typed.isdecimal() else typed or None
+        self._tuner.generate(self.prompt.value, seed=seed, max_tokens=self.limit.value, wait=False)
+
+    def _find(self, query: str) -> None:
+        self.painter.found = self._tuner.find(query) if query else None
+
+    def _set_engine(self, change: Any) -> None:
+        engine = change.new if change.new in ENGINES else None
+        if engine != self._tuner.sampler.engine:
+            self._attempt(lambda: self._tuner.set_engine(engine))
+
+    def _load(self, preset: Any) -> None:
+        self.preset.value = ""
+        self._remarks = panels.warnings(self._tuner.load_preset(preset).lost, "not supported")
+
+    def _load_upload(self) -> None:
+        file, self.upload.value = self.upload.value[0], ()
+        source = bytes(file.content).decode(errors="replace")
+        try:
+            self._load(parse_preset(source, file.name))
+        except WorkbenchError:  # A file that does not name its engine is for the one chosen.
+            self._load(parse_preset(source, file.name, self._tuner.sampler.engine))
+
+    def _show_sampler(self, sampler: Sampler) -> None:
+        self.chain.show(sampler)
+        options = (("Add stage…", ""), *((name, name) for name in self._tuner.addable))
+        self.engine.value = sampler.engine or "none"
+        if options != self.add.options:
+            self.add.options = options
+        self.add.value = ""
+        self._show_export()
+
+    def _show_export(self) -> None:
+        try:
+            chosen = self.format.value
+            self.exported.html = panels.export(*self._tuner.export(chosen)) if chosen else ""
+        except WorkbenchError as error:
+            self.exported.html = theme.note(str(error), kind="error")
+
+    def _show_notes(self) -> None:
+        failures = filter(None, [self._failure, self._tuner.error])
+        errors = [theme.note(message, kind="error") for message in failures]
+        ignored = ignored_notes(self._tuner.sampler)
+        self.notes.html = theme.join([*errors, *self._remarks, *ignored])
+
+    def _fail(self, message: str) -> None:
+        self._failure = message
+        self._show_notes()
+
+    def _is_new(self, name: str, value: object) -> bool:
+        new, self._shown[name] = name not in self._shown or self._shown[name] is not value, value
+        return new
