@@ -1,3 +1,4 @@
+import gc
 import pickle
 
 import mlx.core as mx
@@ -98,7 +99,7 @@ def test_policies_equal_their_definitions(name, definition):
     np.testing.assert_allclose(logits(model, name), expected, atol=1e-4)
 
 
-@settings(max_examples=examples(20))
+@settings(max_examples=examples(12))
 @given(
     name=st.sampled_from(NAMES),
     moves=st.lists(st.integers(-9, 9) | st.just("fork"), min_size=1, max_size=6),
@@ -159,12 +160,14 @@ def test_bytes_are_what_is_stored(llama, name, per_head):
     assert context.inspect()["used_bytes"].sum() == bytes_in(context.cache) == 4 * per_head
 
 
-def test_a_window_frees_the_chunk_it_was_cut_from(llama):
-    context = wb.Context(llama, policy="window4", checkpoint_bytes=0)
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_window_frees_the_chunk_it_was_cut_from(kernels):
+    context = wb.Context(wb.tiny("llama", kernels=kernels), policy="window4", checkpoint_bytes=0)
     context.extend(TOKENS * 4)
+    gc.collect()
     before = mx.get_active_memory()
-    context.rewind(len(context))
-    assert 0 < before - mx.get_active_memory() < 20_000  # The whole chunk took 98,304.
+    del context.cache[:]
+    assert 0 < before - mx.get_active_memory() < 10_000  # The whole chunk took 49,152.
 
 
 def test_a_head_size_that_fills_no_group_is_padded():

@@ -55,6 +55,13 @@ def test_evicted_tokens_and_idle_policies_are_reported(fidelity):
     assert ["never came into play" in note for note in frame["note"]] == [False] * 4 + [True]
 
 
+def test_some_policies_can_be_shown_alone(fidelity):
+    expected = fidelity.to_frame().iloc[[0, 2]].reset_index(drop=True)
+    assert fidelity.only("k4v4").to_frame().equals(expected)
+    with pytest.raises(wb.WorkbenchError, match="Unknown policy 'fp8'"):
+        fidelity.only(["fp8"])
+
+
 def test_a_hybrid_names_its_layers_and_a_rule_is_found_by_its_function():
     def rule(held):
         return (held.positions != 2) | (held.layer == 1)

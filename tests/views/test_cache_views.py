@@ -39,7 +39,7 @@ def test_every_view_draws_and_text_stays_text(architecture, policy, text):
     prefix.store(context)
     views = [table, table.slots(), table.norms(), table.state_norms(), prefix.inspect()]
     views += [wb.diff_caches(context), wb.diff_caches(context, holding(context.model, "b", policy))]
-    for view in views + [table.memory()] if text else views:
+    for view in [*views, table.memory()] if text else views:
         markup = view._repr_html_()
         assert "wb-card" in markup and "<script" not in markup and "\u202e" not in markup
 

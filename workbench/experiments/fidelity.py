@@ -1,7 +1,7 @@
 """What a lossy cache costs in accuracy, measured on the user's own text by teacher forcing."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -72,6 +72,11 @@ class Fidelity:
         evicted = 1 - np.mean(kept, axis=0) if kept else 0.0
         return pd.DataFrame({"position": range(len(labels)), "token": labels, "evicted": evicted})
 
+    def only(self, policies: PolicyLike | Iterable[PolicyLike]) -> "Fidelity":
+        """The same measurements for the floor and some of the policies."""
+        names = [FLOOR, *map(self._name, _listed(policies))]
+        return replace(self, caches={name: self.caches[name] for name in names})
+
     def plot(self) -> "Figure":
         """Memory against fidelity, and the KL at each position."""
         from workbench.views.fidelity import plot_fidelity
@@ -87,7 +92,7 @@ class Fidelity:
         return fidelity_html(self)
 
     def _name(self, policy: Any) -> str:
-        if policy in self.caches:
+        if isinstance(policy, str) and policy in self.caches:
             return policy
         ruled = (name for name, known in self._policies.items() if known.keep is policy)
         return one_of("policy", next(ruled, None) or as_policy(policy).name, self.caches)
@@ -132,9 +137,7 @@ def cache_fidelity(
     A string is plain text unless `chat=True`; messages and token ids work too. Without a
     `sampler`, the model's own defaults are used.
     """
-    if isinstance(policies, str) or not isinstance(policies, Iterable):
-        policies = [policies]
-    named = {policy.name: policy for policy in map(as_policy, policies)}
+    named = {policy.name: policy for policy in map(as_policy, _listed(policies))}
     if not named:
         raise WorkbenchError("No cache policy was given. Name some, such as ['q8', 'q4'].")
     exact = Context(model, checkpoint_bytes=0)
@@ -165,6 +168,12 @@ def cache_fidelity(
                 steps[name][start + position] = _measure(logits, sampler, *reference)
     caches = {name: inspect_cache(context) for name, context in runs.items()}
     return Fidelity(model.name, sampler, caches, steps, named)
+
+
+def _listed(policies: PolicyLike | Iterable[PolicyLike]) -> Iterable[PolicyLike]:
+    return (
+        [policies] if isinstance(policies, str) or not isinstance(policies, Iterable) else policies
+    )
 
 
 def _measure(

@@ -19,7 +19,9 @@ from workbench.models.tiny import tiny
 from workbench.views import theme
 from workbench.views.cache_norms import diff_parts
 from workbench.views.cache_panels import STYLE, chat_html, context_html, outcome_html, panel
+from workbench.views.cells import close_on_rerun
 from workbench.views.prefix_tree import prefix_parts
+from workbench.views.tuning.chain import close_all
 from workbench.views.worker import Job, Worker
 
 _MAIN = {"button_style": "primary"}
@@ -205,6 +207,7 @@ class _ChatTab(_Tab):
                         running.cancel()
             finally:
                 self._stream = None
+            reply["content"] = running.trace.text
             self.messages = [*asked, reply]
             self.outcome.value = chat_html(self.messages, running.trace.reuse)
 
@@ -226,8 +229,8 @@ class CacheExplorer(widgets.VBox):
     """The widget that `explore_cache` returns. Its values are live, so `wait` before using them."""
 
     def __init__(self, context: Context, prefix_cache: PrefixCache) -> None:
-        self._tabs = _ContextTab(context), _ChatTab(context, prefix_cache)
-        tabs = widgets.Tab(self._tabs, titles=["Context", "Prefix cache"])
+        self._open: list[Any] = [_ContextTab(context), _ChatTab(context, prefix_cache)]
+        tabs = widgets.Tab(self._open, titles=["Context", "Prefix cache"])
         super().__init__([widgets.HTML(STYLE), tabs])
         self.add_class("wb-cache-explorer")
 
@@ -252,8 +255,22 @@ class CacheExplorer(widgets.VBox):
 
     def wait(self) -> None:
         """Block until the work that buttons asked for is done."""
-        for tab in self._tabs:
+        for tab in self._open:
             tab.worker.wait()
+
+    def close(self) -> None:
+        """Stop, remove the widget, and let go of the model and its caches."""
+        for tab in self._open:
+            tab.stop()
+        self.wait()
+        close_all(self)
+        self.children, self._open = (), []
+
+    @property
+    def _tabs(self) -> list[Any]:
+        if not self._open:
+            raise WorkbenchError("This explorer was closed. Call wb.explore_cache for a new one.")
+        return self._open
 
 
 def explore_cache(
@@ -267,13 +284,17 @@ def explore_cache(
     Start from a model (with a lossy `policy`, if you like) or from a Context, which is forked and
     so left alone. With neither, a tiny sliding-window model is used.
     """
+    if not isinstance(prefix_cache, PrefixCache | None):
+        raise WorkbenchError(f"prefix_cache must be a wb.PrefixCache, not {prefix_cache!r:.60}.")
     if isinstance(source, Context):
         if policy is not None:
             raise WorkbenchError("A Context has its policy already. Pass its model, or no policy.")
         context = source.fork()
     else:
         context = Context(tiny("gemma3_text") if source is None else source, policy=policy)
-    return CacheExplorer(context, PrefixCache(10**8) if prefix_cache is None else prefix_cache)
+    explorer = CacheExplorer(context, PrefixCache(10**8) if prefix_cache is None else prefix_cache)
+    close_on_rerun(explorer.close)
+    return explorer
 
 
 def _button(label: str, hint: str, action: Callable[[], object], **style: Any) -> widgets.Button:

@@ -119,14 +119,16 @@ def _map(by_layer: Mapping[str, np.ndarray], text: "Text", colour: str = theme.O
         for index, (name, heads) in enumerate(by_layer.items())
     )
     step = 1 if length <= _LABELS else -(-2 * length // _LABELS)
+    labels = {at: _label(text, at, numbered=step > 1) for at in range(0, length, step)}
+    upright = max(map(len, labels.values())) <= (3 if length <= 36 else 1)
     tokens = (
         tag(
             "span",
-            tag("bdi", _label(text, position, numbered=step > 1)),
+            tag("bdi", label),
             title=f"position {position}",
             style=f"flex-grow:{min(step, length - position)}",
         )
-        for position in range(0, length, step)
+        for position, label in labels.items()
     )
     picture = tag(
         "img",
@@ -139,7 +141,11 @@ def _map(by_layer: Mapping[str, np.ndarray], text: "Text", colour: str = theme.O
         tag("div", *layers, cls="wb-map-rows"),
         picture,
         tag("div", "layer", cls="wb-map-rows"),
-        tag("div", *tokens, cls="wb-map-tokens" + " wb-sparse" * (step > 1)),
+        tag(
+            "div",
+            *tokens,
+            cls="wb-map-tokens" + " wb-sparse" * (step > 1) + " wb-upright" * upright,
+        ),
         cls="wb-map",
         style=f"max-width:{40 + 26 * length}px",
     )

@@ -55,5 +55,9 @@ def chat_html(messages: Sequence[Mapping[str, str]], reuse: Reuse | None = None)
         for message in messages[-_MESSAGES:]
         for part in (theme.muted(message["role"]), theme.prose(message["content"]))
     ]
-    kind = "info" if reuse and reuse.reused else "warning"
-    return panel(tag("div", *turns, cls="wb-turns"), reuse and theme.note(str(reuse), kind=kind))
+    return panel(tag("div", *turns, cls="wb-turns"), reuse and _reused(reuse))
+
+
+def _reused(reuse: Reuse) -> Html:
+    count = tag("b", f"Reused {reuse.reused:,} of {reuse.prompt_length:,} prompt tokens. ")
+    return theme.note(count, reuse.why, kind="info" if reuse.reused else "warning")

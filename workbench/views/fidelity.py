@@ -72,7 +72,7 @@ def _evictions(fidelity: Fidelity, row: Any) -> Html:
 
 
 def plot_fidelity(fidelity: Fidelity) -> "Figure":
-    figure, (trade, along) = theme.figure(1, 2, width=10, height=3.8, sharey=True)
+    figure, (trade, along) = theme.figure(1, 2, width=10, height=4, sharey=True)
     floor, *rows = fidelity.to_frame().itertuples()
     run = max(len(fidelity.labels) // 24, 1)
     # A policy that never came into play sits at or under the floor, and zero has no logarithm.
@@ -90,7 +90,7 @@ def plot_fidelity(fidelity: Fidelity) -> "Figure":
         trade.axhline(floor.kl_mean, color=theme.GREY, linestyle="--", label=FLOOR)
     trade.set(yscale="log", xlim=(0, None), ylim=(bottom, None), xlabel="cache (MB)")
     trade.set_ylabel("KL from the exact cache (nats)")
-    title = f"Mean, up to the 99th percentile (rounding floor {floor.kl_mean:.0e})"
+    title = f"Mean and 99th percentile; floor {floor.kl_mean:.0e}"
     trade.set_title(title, fontsize=10, loc="left")
     along.set_xlabel("position")
     along.set_title(f"Along the text (mean of {run} tokens)", fontsize=10, loc="left")

@@ -79,7 +79,7 @@ def _guides(nodes: list[Any]) -> Iterator[list[str]]:
 
 
 def _shortened(text: str) -> str:
-    short = text if len(text) <= 100 else f"{text[:64]} … {text[-32:]}"
+    short = text if len(text) <= 104 else f"{text[:56]} … {text[-46:]}"
     return theme.printable(short.replace("\n", "↵"))
 
 
