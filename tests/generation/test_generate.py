@@ -1,5 +1,7 @@
 import gc
+import itertools
 import json
+import sys
 import threading
 import weakref
 
@@ -137,6 +139,35 @@ def test_an_interrupt_returns_the_tokens_so_far(monkeypatch):
     fail_when(monkeypatch, model, lambda ids: ids[0, -1] == whole.tokens[3], KeyboardInterrupt())
     trace = wb.generate(model, "abc", WARM, seed=0)
     assert (trace.tokens, trace.finish_reason) == (whole.tokens[:4], "interrupted")
+
+
+@pytest.mark.parametrize("draft", [None, "lookup"])
+def test_an_interrupt_at_any_call_leaves_a_whole_trace(draft):
+    model = tiny("lfm2")
+    options = {"max_tokens": 8, "seed": 0, "draft": draft, "regex": "(é|è)+"}
+    whole = wb.generate(model, "éèéè", WARM, **options)
+    lengths = set()
+    for delay in itertools.count(3, 13):
+        stream, calls = wb.stream(model, "éèéè", WARM, **options), itertools.count()
+
+        def interrupt(frame, event, _, calls=calls, delay=delay):
+            ours = frame.f_globals["__name__"].startswith("workbench.generation")
+            if ours and next(calls) == delay:
+                raise KeyboardInterrupt
+
+        before = sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            trace = stream.result()
+        finally:
+            sys.settrace(before)
+        assert trace.tokens == whole.tokens[: len(trace)]
+        assert trace.text == model.vocabulary.decode(trace.tokens)
+        assert len(trace.column("segment")) == len(trace)
+        if trace.finish_reason != "interrupted":
+            break
+        lengths.add(len(trace))
+    assert len(lengths) > 4
 
 
 @pytest.mark.parametrize("draft", [None, "lookup"])

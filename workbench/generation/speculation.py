@@ -17,7 +17,7 @@ from workbench.generation.run import Run
 from workbench.models.model import Model
 from workbench.sampling.draw import Draw
 
-_FIRST_LENGTH = 3
+_FIRST_LENGTH = 3  # Lengths are 1, 3, 7 or 15: each new shape of pass has a cost to set up.
 _LONGEST_REST = 16
 # The first rounds and one in so many draft nothing, so that the run times its own plain steps.
 _PLAIN_AT_FIRST, _PLAIN_EVERY = 3, 16
@@ -116,7 +116,8 @@ class Speculator:
         elif accepted == drafted:
             self._length, self._misses = min(2 * self._length + 1, self._drafter.longest), 0
         else:
-            self._length = max((self._length + accepted) // 2, 1)
+            if accepted < drafted // 2:
+                self._length = max(self._length // 2, 1)
             self._misses = 0 if accepted else self._misses + 1
             self._rest = min(2**self._misses // 4, _LONGEST_REST)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -23,14 +24,16 @@ def timeline_html(timeline: Timeline) -> Html:
     """A bar for each row, over the batch's width."""
     shown = _spread(len(timeline.tracks))
     cells = [cell for row in shown for cell in _row(timeline, row)]
-    ticks = (tag("span", f"{theme.number(timeline.seconds * k / 4)} s") for k in range(5))
     widest = max((width.rows for width in timeline.widths), default=0)
     footer = [
         *(tag("span"), theme.muted(f"width, up to {widest}"), _widths(timeline, widest)),
         *(tag("span"), tag("span"), tag("span"), tag("span")),
-        tag("div", *ticks, cls="wb-ticks wb-muted"),
+        _ticks(timeline.seconds or 1.0),
     ]
-    sharing = {"forward passes": theme.tint(GREEN, 0.9), "rows sharing one": theme.tint(GREEN, 0.3)}
+    sharing = {
+        "distinct texts": theme.tint(GREEN, 0.9),
+        "rows that share one": theme.tint(GREEN, 0.3),
+    }
     return theme.card(
         "Timeline",
         tag("div", tag("div", *cells, *footer, cls="wb-timeline"), cls="wb-scroll"),
@@ -51,7 +54,9 @@ def batch_html(traces: Sequence[Trace], timeline: Timeline) -> Html:
         error = theme.note(trace.error, kind="error") if trace.error else None
         prompt = theme.muted(theme.prose(timeline.tracks[row].label))
         written = theme.join([theme.prose(text), error])
-        return [row, prompt, written, len(trace), _ending(trace.finish_reason)]
+        unfinished = theme.badge("cut short", ORANGE) if trace.cut_short else None
+        ending = theme.join([_ending(trace.finish_reason), unfinished], " ")
+        return [row, prompt, written, len(trace), ending]
 
     return theme.card(
         "Batch",
@@ -104,6 +109,14 @@ def _bars(timeline: Timeline, track: Track) -> Html:
         for phase, start, end in timeline.spans(track)
     )
     return tag("div", *bars, cls="wb-bars")
+
+
+def _ticks(total: float) -> Html:
+    unit = 10.0 ** math.floor(math.log10(total / 6))
+    gap = next(unit * k for k in (1, 2, 5, 10) if unit * k >= total / 6)
+    times = (gap * k for k in range(int(total / gap) + 1))
+    ticks = (tag("span", f"{time:g} s", style=f"left:{time / total:.2%}") for time in times)
+    return tag("div", *ticks, cls="wb-ticks")
 
 
 def _widths(timeline: Timeline, widest: int) -> Html:
