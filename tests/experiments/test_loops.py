@@ -59,6 +59,17 @@ def test_why_the_penalty_missed(settings, reason):
     assert diagnosis.turns[-1].escape == 0
 
 
+def test_a_penalty_that_hits_only_the_way_out_backfires():
+    def runner_up_is_the_last_token(tokens):
+        logits = parrot(tokens)
+        logits[EXIT], logits[tokens[-1]] = 0, 10
+        return logits
+
+    sampler = wb.Sampler(presence_penalty=1, repeat_last_n=2)
+    diagnosis = wb.diagnose_loop(run(sampler, 28, model=runner_up_is_the_last_token))
+    assert kinds(diagnosis)[:2] == [("window", "penalties"), ("backfired", "penalties")]
+
+
 def test_a_trace_that_cannot_be_explained_still_gives_its_chances(tmp_path):
     sampler = wb.Sampler(top_k=2, repeat_penalty=1.1, repeat_last_n=3).with_stage(odd_only(2.0))
     full = run(sampler, 28, model=parrot)

@@ -7,7 +7,7 @@ import workbench as wb
 from tests.traces.support import fake_logits, run
 
 LOGITS = fake_logits([0])
-HISTORY = {"prompt": np.argsort(-LOGITS)[:30].tolist(), "generated": [5, 5]}
+HISTORY = {"prompt": np.argsort(-LOGITS)[:30].tolist(), "generated": [5, 5, *range(9)]}
 OPTIONAL = {
     "temperature": st.sampled_from([0, 0.5, 1.7]),
     "top_p": st.sampled_from([0.5, 0.9]),
@@ -20,19 +20,20 @@ OPTIONAL = {
 }
 
 
-@given(st.fixed_dictionaries({}, optional=OPTIONAL))
-def test_each_engine_is_its_own_sampler_and_the_causes_add_up(settings):
+@given(st.fixed_dictionaries({}, optional=OPTIONAL), st.data())
+def test_each_engine_is_its_own_sampler_and_the_causes_add_up(settings, data):
     comparison = wb.compare_engines(LOGITS, settings, **HISTORY)
     assert len(comparison.samplers) + len(comparison.refused) == 7
     for engine in comparison.refused:
         with pytest.raises(wb.WorkbenchError):
             wb.Sampler(engine, **settings)
     expected = {e: wb.Sampler(e, **settings).probs(LOGITS, **HISTORY) for e in comparison.samplers}
+    other = data.draw(st.sampled_from(list(expected)))
     for engine, probs in comparison.probs.items():
         assert np.array_equal(probs, expected[engine])
-        distance = np.abs(probs - expected[comparison.reference]).sum() / 2
-        assert comparison.distance(engine) == pytest.approx(distance, abs=1e-9)
-        causes = comparison.causes(engine)
+        distance = np.abs(probs - expected[other]).sum() / 2
+        assert comparison.distance(engine, other) == pytest.approx(distance, abs=1e-9)
+        causes = comparison.causes(engine, other)
         assert causes[-1].remaining == 0 if distance > 1e-9 else not causes
 
 
@@ -64,6 +65,12 @@ def test_a_trace_is_compared_at_every_step_and_shown_where_engines_differ_most()
     assert comparison.distances.loc["vllm", "llama.cpp"] == pytest.approx(by_step.mean())
     assert comparison.diverges_at("vllm") is None
     assert wb.compare_engines(trace, step=3).distance("llama.cpp") == pytest.approx(by_step[3])
+
+
+def test_each_engine_that_differs_at_any_step_has_a_cause():
+    trace = run(wb.Sampler(temperature=0), 30, model=lambda tokens: fake_logits([len(tokens) % 25]))
+    frame = wb.compare_engines(trace, repeat_penalty=1.5).to_frame()
+    assert (frame.distance > 0).tolist() == frame.stage.notna().tolist() == [False] + [True] * 6
 
 
 def test_a_grammar_stays_in_force():

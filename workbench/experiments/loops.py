@@ -34,7 +34,8 @@ class Turn(NamedTuple):
 class Reason(NamedTuple):
     """Why the loop held.
 
-    `kind` is "no_penalty", "window", "breakers", "weak", "cut", "sharpened" or "reinforced".
+    `kind` is "no_penalty", "window", "breakers", "weak", "backfired", "cut", "sharpened" or
+    "reinforced".
     """
 
     kind: str
@@ -175,8 +176,8 @@ def _penalty_reasons(turn: list[Step], moves: list[list[Move | None]] | None) ->
         short = [(key, size) for key in _WINDOWS if 0 < (size := stage.values.get(key, 0)) < period]
         for key, size in short:
             text = (
-                f"The window is shorter than the period: with {key}={size}, each of the loop's "
-                f"{period} tokens has left it before its turn comes again."
+                f"The window is shorter than the period: with {key}={size} and {period} tokens a "
+                "turn, the penalty never sees what stood in the same place a turn ago."
             )
             yield Reason("window", stage.name, text)
         if not short and moves is not None:
@@ -207,7 +208,7 @@ def _narrowing(
     before: float,
     way_out: WayOut | None,
 ) -> Iterator[Reason]:
-    """The stages that removed the best way out, or at least halved the chance of escape."""
+    """The stages that removed the best way out, or made escape much less likely."""
     for stage, (name, after) in zip(chain, stages, strict=True):
         change = f"the chance of escape in a turn from {_chance(before)} to {_chance(after)}."
         if way_out and way_out.fate.removed_by == name:
@@ -218,6 +219,10 @@ def _narrowing(
                 f"({_chance(fate.raw_prob)} under the model), and took {change}"
             )
             yield Reason("cut", name, text)
+        elif name in _PENALTIES and after < 0.9 * before:
+            yield Reason(
+                "backfired", name, f"{name} fell harder on the ways out, and took {change}"
+            )
         elif after < before / 2:
             kind = "sharpened" if name == "temperature" else "cut"
             yield Reason(kind, name, f"{name} took {change}")

@@ -43,7 +43,7 @@ def write(path: PathLike, arrays: Mapping[str, np.ndarray], rows: Sequence[Row])
     with atomic_path(path) as partial, partial.open("wb") as file:
         for part in chain(
             [struct.pack("<Q", len(text)), text],
-            (row.read().data for row in rows),
+            (row.read().tobytes() for row in rows),
             (array.tobytes() for array in small.values()),
         ):
             checksum = zlib.crc32(part, checksum)

@@ -44,22 +44,25 @@ def causes(first: Draw, second: Draw) -> list[Cause]:
     the distributions closest. Edits that change nothing here are left out.
     """
 
-    def run(chain: list[_Link]) -> Draw:
-        state = State(first.state.history, tuple(link.memory for link in chain))
-        return Draw([link.stage for link in chain], first.path[0], state, 0, {})
+    def tried(chain: list[_Link]) -> Iterator[tuple[Cause, list[_Link], Draw]]:
+        for name, difference, edited in _edits(chain, goal):
+            state = State(first.state.history, tuple(link.memory for link in edited))
+            try:
+                draw = Draw([link.stage for link in edited], first.path[0], state, 0, {})
+            except ValueError:  # A blend of two engines need not make sense.
+                continue
+            left = total_variation(draw, second)
+            yield Cause(name, difference, left if left > NEGLIGIBLE else 0.0), edited, draw
 
     found = []
-    chain, goal, draw = _links(first), _links(second), first
+    chain, goal, before = _links(first), _links(second), first
     remaining = total_variation(first, second)
-    while remaining > NEGLIGIBLE and (edits := list(_edits(chain, goal))):
-        draws = [run(edited) for *_, edited in edits]
-        left = [total_variation(tried, second) for tried in draws]
-        best = next(i for i, distance in enumerate(left) if distance <= min(left) + NEGLIGIBLE)
-        name, difference, chain = edits[best]
-        remaining = left[best] if left[best] > NEGLIGIBLE else 0.0
-        if total_variation(draw, draws[best]) > NEGLIGIBLE:
-            found.append(Cause(name, difference, remaining))
-        draw = draws[best]
+    while remaining > NEGLIGIBLE and (edits := list(tried(chain))):
+        least = min(cause.remaining for cause, _, _ in edits)
+        cause, chain, after = next(e for e in edits if e[0].remaining <= least + NEGLIGIBLE)
+        if total_variation(before, after) > NEGLIGIBLE:
+            found.append(cause)
+        before, remaining = after, cause.remaining
     return found
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
@@ -28,18 +29,28 @@ class EngineComparison:
     """The engines side by side. Distances are total variation: 0 is equal, 1 is disjoint.
 
     `samplers` has the engines that took the settings and `refused` the others, with the reason.
-    `by_step[s, a, b]` is the distance between two of the former at the s-th step compared.
-    Distributions and causes are those of `step`: the one asked for, else where engines differ most.
+    `by_step[s, a, b]` is the distance between two of the former at `steps[s]`. Distributions are
+    those of `step`, the one at which engines differ most. A row of logits is step 0.
     """
 
     settings: dict[str, Any]
     samplers: dict[str, Sampler]
     refused: dict[str, str]
     reference: str
-    by_step: np.ndarray
-    draws: dict[str, Draw]
     trace: Trace | None
-    step: int | None
+    steps: list[int]
+    by_step: np.ndarray
+    runners: dict[str, Callable[[int], Draw]]
+
+    @property
+    def step(self) -> int:
+        """The step at which some two engines differ most."""
+        return self.steps[int(self.by_step.max(axis=(1, 2)).argmax())]
+
+    @cached_property
+    def draws(self) -> dict[str, Draw]:
+        """Each engine's draw at `step`."""
+        return {engine: run(self.step) for engine, run in self.runners.items()}
 
     @property
     def probs(self) -> dict[str, np.ndarray]:
@@ -55,13 +66,17 @@ class EngineComparison:
 
     def distance(self, engine: str, reference: str | None = None) -> float:
         """One entry of `distances`."""
-        a, b = (list(self.samplers).index(name) for name in self._pair(engine, reference))
-        return float(self.by_step[:, a, b].mean())
+        return float(self._between(engine, reference).mean())
+
+    def widest(self, engine: str, reference: str | None = None) -> int:
+        """The step at which `engine` is furthest from the reference."""
+        return self.steps[int(self._between(engine, reference).argmax())]
 
     def causes(self, engine: str, reference: str | None = None) -> list[Cause]:
-        """What `engine` does otherwise than the reference, the weightiest difference first."""
-        engine, reference = self._pair(engine, reference)
-        return causes(self.draws[reference], self.draws[engine])
+        """What `engine` does otherwise than the reference at their `widest`, weightiest first."""
+        step = self.widest(engine, reference)
+        own, other = (self.runners[name](step) for name in self._pair(engine, reference))
+        return causes(other, own)
 
     def explain(self, engine: str) -> Explanation:
         """One engine's account, stage by stage."""
@@ -93,6 +108,10 @@ class EngineComparison:
             )
         rows += [{"engine": engine, "refused": why} for engine, why in self.refused.items()]
         return pd.DataFrame(rows).astype({"survivors": "Int64"})
+
+    def _between(self, engine: str, reference: str | None) -> np.ndarray:
+        a, b = (list(self.samplers).index(name) for name in self._pair(engine, reference))
+        return self.by_step[:, a, b]
 
     def _pair(self, engine: str, reference: str | None) -> list[str]:
         pair = [engine, reference or self.reference]
@@ -142,9 +161,9 @@ def compare_engines(
             "A trace has its own prompt, generated and vocabulary. Leave them out."
         )
     else:
-        step_index(0, len(trace))
+        step_index(0, len(trace))  # An empty trace has nothing to compare.
         steps = list(range(len(trace))) if step is None else [step_index(step, len(trace))]
-        trace.replay(sampler)
+        trace.replay(sampler)  # Missing logits or code are no engine's refusal either.
 
     def runner(chosen: Sampler) -> Callable[[int], Draw]:
         if trace is not None:
@@ -170,17 +189,10 @@ def compare_engines(
     elif reference in refused:
         raise WorkbenchError(f"{reference} cannot be the reference. {refused[reference]}")
 
+    reference = one_of("reference", reference, samplers)
     by_step = np.array([_distances([run(index) for run in runners.values()]) for index in steps])
-    shown = steps[int(by_step.max(axis=(1, 2)).argmax())]
     return EngineComparison(
-        sampler.settings,
-        samplers,
-        refused,
-        one_of("reference", reference, samplers),
-        by_step,
-        {engine: run(shown) for engine, run in runners.items()},
-        trace,
-        None if trace is None else shown,
+        sampler.settings, samplers, refused, reference, trace, steps, by_step, runners
     )
 
 

@@ -39,7 +39,7 @@ def save_trace(trace: Trace, path: PathLike) -> None:
         "rounds": trace.rounds[:],
         "steps": [_describe(record, numbers[id(record.sampler)]) for record in records],
     }
-    arrays = {
+    arrays: dict[str, np.ndarray] = {
         "description": np.frombuffer(json.dumps(description).encode(), np.uint8),
         "prompt_tokens": np.array(trace.prompt_tokens, np.int32),
         "tokens": np.array([record.token for record in records], np.int32),

@@ -95,9 +95,9 @@ class Trace:
     def head(self, steps: int, sampler: Sampler | None = None, seed: int | None = None) -> "Trace":
         """An unfinished trace that shares the first `steps` steps, to go on under `sampler`."""
         kept = self.tape.records[: whole_number("step", steps, 0, len(self))]
-        chooser = sampler or self.sampler, self.seed if seed is None else seed
+        sampler, seed = sampler or self.sampler, self.seed if seed is None else seed
         options = self.vocabulary, self.meta, self.record, self.memory_budget
-        head = Trace(self.tape.prompt, *chooser, *options)
+        head = Trace(self.tape.prompt, sampler, seed, *options)
         head.tape.records.extend(kept)
         return head
 

@@ -7,13 +7,15 @@ from workbench.views import theme
 from workbench.views.theme import Html, percent
 
 _TOKENS = 10
-_CSS = ".wb-cell{display:block;padding:1px 6px;border-radius:3px}"
+_CSS = (
+    ".wb-cell{display:inline-block;width:72px;margin-right:-6px;padding:1px 6px;border-radius:3px}"
+)
 
 
 def engines_html(comparison: EngineComparison) -> Html:
     """Each engine's distance and its cause, the distributions, and the refusals."""
     count = len(comparison.by_step)
-    where = "" if comparison.step is None else f" at step {comparison.step}"
+    where = "" if comparison.trace is None else f" at step {comparison.step}"
     widest = ", where they differ most" if count > 1 and comparison.by_step.any() else ""
     mean = f", averaged over {count:,} steps" if count > 1 else ""
     read = [engine for engine in comparison.samplers if ENGINES[engine].evidence == "read"]
@@ -21,8 +23,8 @@ def engines_html(comparison: EngineComparison) -> Html:
         "Engines",
         _section(f"Probability that moves from {comparison.reference}{mean}", _causes(comparison)),
         *(
-            theme.note(theme.tag("b", engine), " refuses: ", why, kind="warning")
-            for engine, why in comparison.refused.items()
+            theme.note(theme.tag("b", "Refused. "), why, kind="warning")
+            for why in comparison.refused.values()
         ),
         _section(f"Distributions{where}{widest}", _distributions(comparison)),
         theme.details("Distance between every two engines", _matrix(comparison)),
@@ -45,15 +47,18 @@ def _cell(share: float, colour: str) -> Html:
 
 
 def _causes(comparison: EngineComparison) -> Html:
-    where = "" if len(comparison.by_step) == 1 else f" at step {comparison.step}"
-    headers = ["engine", "distance", f"cause{where}"]
+    headers = [
+        "engine",
+        "distance",
+        "cause" + ", where it is furthest" * (len(comparison.steps) > 1),
+    ]
     rows = []
     for engine, sampler in comparison.samplers.items():
         lines = [
             theme.tag("div", theme.tag("b", cause.stage), " ", cause.difference)
             for cause in comparison.causes(engine)
         ]
-        lines += [theme.tag("div", theme.muted(why)) for why in {*sampler.ignored.values()}]
+        lines += [theme.tag("div", theme.muted(why)) for why in sorted({*sampler.ignored.values()})]
         same = theme.muted("the reference" if engine == comparison.reference else "no difference")
         distance = comparison.distance(engine)
         bar = theme.bar(distance, percent(distance), theme.ORANGE)
