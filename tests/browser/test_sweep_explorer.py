@@ -19,7 +19,8 @@ def test_from_a_cell_to_its_texts_to_the_tuner(lab):
     expect(output.locator(".wb-prompt").first).to_have_text(PROMPT)
     assert lab.page.evaluate("window.ran") is None
 
-    lab.page.keyboard.press("ArrowRight")
+    lab.page.keyboard.press("Tab")
+    lab.page.keyboard.press("Enter")
     expect(pager).to_contain_text("temperature=1.5, top_k=3")
     expect(cells.nth(1)).to_be_focused()
 

@@ -1,4 +1,6 @@
+import gc
 import io
+import weakref
 
 import pytest
 
@@ -74,3 +76,16 @@ def test_a_run_that_cannot_be_opened_says_why_in_the_widget():
     explorer.open_run(0)
     explorer.worker.wait()
     assert "needs its model" in explorer._status.value
+
+
+def test_a_closed_explorer_lets_go_of_the_model():
+    model = wb.tiny("llama", kernels=False)
+    explorer = wb.explore_sweep(wb.sweep(model, "a", max_tokens=2))
+    explorer.open_run(0)
+    explorer.worker.wait()
+    assert len(explorer.tuner.trace) == 2
+    alive = weakref.ref(model)
+    explorer.close()
+    del model, explorer
+    gc.collect()
+    assert alive() is None

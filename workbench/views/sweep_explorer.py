@@ -5,9 +5,7 @@ from itertools import groupby, islice
 from threading import Event
 from typing import Any
 
-import anywidget
 import ipywidgets as widgets
-import traitlets
 
 from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError
@@ -16,7 +14,11 @@ from workbench.experiments.sweep import load_sweep
 from workbench.experiments.tables import describe, level
 from workbench.models.model import Model
 from workbench.views import sweep, theme
+from workbench.views.cells import close_on_rerun
 from workbench.views.theme import Html, tag
+from workbench.views.tuner import Tuner
+from workbench.views.tuning.chain import close_all
+from workbench.views.tuning.pane import Pane
 from workbench.views.worker import Worker
 from workbench.views.worker import describe as describe_error
 
@@ -30,20 +32,18 @@ def explore_sweep(results: SweepResults | PathLike, model: Model | None = None) 
         results = load_sweep(results, model)
     elif model not in (None, results.model):
         raise WorkbenchError("Results bring their own model. Use wb.load_sweep(store, model).")
-    return SweepExplorer(results)
-
-
-class _Panel(anywidget.AnyWidget):
-    _esm = theme.asset("sweep_explorer.js")
-    html = traitlets.Unicode().tag(sync=True)
+    explorer = SweepExplorer(results)
+    close_on_rerun(explorer.close)
+    return explorer
 
 
 class SweepExplorer(widgets.VBox):
     """`selection` is the chosen cell as results of its own, and `tuner` the run last opened."""
 
     def __init__(self, results: SweepResults) -> None:
-        self.results = self.selection = results
-        self.tuner: Any = None
+        super().__init__()
+        self.results = self.selection = self._shown = results
+        self.tuner: Tuner | None = None
         self.worker = Worker(self._show_error)
         self._cell, self._page = (-1, -1), 0
         axes = [(theme.printable(axis), axis) for axis in results.axes]
@@ -65,10 +65,9 @@ class SweepExplorer(widgets.VBox):
         menus = [self.metric, self.x, self.y, *self.filters.values(), self.baseline]
         for menu in menus:
             menu.observe(self._on_change, "value")
-        self._panel, self._status = _Panel(), widgets.HTML()
-        self._panel.on_msg(lambda _, action, buffers: self._on_action(*action))
+        self._panel, self._status = Pane(self._act, "sweep"), widgets.HTML()
         controls = widgets.HBox(menus, layout={"flex_flow": "row wrap", "max_width": "1080px"})
-        super().__init__([controls, self._panel, self._status])
+        self.children = [controls, self._panel, self._status]
         self._divergences = results.divergences(self.baseline.value)
         self._measure()
 
@@ -81,16 +80,24 @@ class SweepExplorer(widgets.VBox):
         """Start opening the run at this index of `results.to_frame()` in a tuner."""
 
         def reopen(stop: Event) -> None:
-            from workbench.views.tuner import tune
-
             trace = self.results.trace(row)
             if not stop.is_set():
-                self._show_tuner(tune(trace, self.results.model))
+                self._show_tuner(Tuner(trace, self.results.model))
 
         self._say(theme.note(f"Generating run {row} again, in full…"))
         self.worker.submit(reopen, replace=True)
 
-    def _show_tuner(self, tuner: Any) -> None:
+    def close(self) -> None:
+        """Remove the widget and its tuner, and let go of the results and their model."""
+        if self.comm is not None:
+            self.worker.cancel()
+            self.worker.wait()
+            if self.tuner is not None:
+                self.tuner.close()
+            close_all(self)
+            del self.results, self.selection, self._shown
+
+    def _show_tuner(self, tuner: Tuner) -> None:
         previous, self.tuner = self.tuner, tuner
         self.children = [*self.children[:3], tuner.widget]
         self._status.value = ""
@@ -118,13 +125,13 @@ class SweepExplorer(widgets.VBox):
         except Exception as error:
             self._show_error(describe_error(error))
 
-    def _on_action(self, kind: str, *numbers: str) -> None:
-        if kind == "cell":
-            self.select(*map(int, numbers))
-        elif kind == "open":
-            self.open_run(int(numbers[0]))
+    def _act(self, action: str, value: int) -> None:
+        if action == "cell":
+            self.select(*divmod(value, self._pivot.shape[1]))
+        elif action == "open":
+            self.open_run(value)
         else:
-            self._page += 1 if kind == "next" else -1
+            self._page += value
             self._draw()
 
     def _measure(self) -> None:
@@ -144,9 +151,9 @@ class SweepExplorer(widgets.VBox):
         values = {axis.name: axis[at] for axis, at in sides if axis.name}
 
         def cell(row: int, column: int) -> dict[str, Any]:
-            chosen = (row, column) == self._cell
-            state = {"aria_pressed": str(chosen).lower(), "tabindex": 0 if chosen else -1}
-            return {"data_action": f"cell {row} {column}", "title": "Read these texts", **state}
+            action = {"data_action": "cell", "data_value": row * pivot.shape[1] + column}
+            chosen = str((row, column) == self._cell).lower()
+            return {**action, "title": "Read these texts", "aria_pressed": chosen}
 
         pooled = [axis for axis in self._shown.axes if axis not in values]
         caption = f"{metric.help}." + f" Pooled over {', '.join(pooled)}." * bool(pooled)
@@ -173,8 +180,8 @@ class SweepExplorer(widgets.VBox):
         first, last = self._page * PAGE, min((self._page + 1) * PAGE, count)
         pager = [
             theme.muted(f"{first + 1:,}–{last:,} of {count:,}"),
-            _button("‹", "previous", "Earlier runs", enabled=first > 0),
-            _button("›", "next", "Later runs", enabled=last < count),
+            _button("‹", "page", -1, "Earlier runs", enabled=first > 0),
+            _button("›", "page", 1, "Later runs", enabled=last < count),
         ]
         head = tag("div", theme.heading(title), *pager, cls="wb-row wb-pager")
         runs = self._runs(islice(self.selection.rows, first, last))
@@ -193,7 +200,7 @@ class SweepExplorer(widgets.VBox):
                     run,
                     self._divergences.get(index),
                     theme.muted(describe(own)) if own else None,
-                    _button("Open in tuner", f"open {index}", hint, results.model is not None),
+                    _button("Open in tuner", "open", index, hint, results.model is not None),
                 )
 
 
@@ -216,9 +223,9 @@ def _filter(label: str, options: list[tuple[str, Any]]) -> widgets.Dropdown:
     return _menu(label, "Pool all of these, or keep only one", [("all", ALL), *options])
 
 
-def _button(label: str, action: str, hint: str, enabled: bool) -> Html:
-    off = None if enabled else ""
-    return tag("button", label, cls="wb-button", data_action=action, title=hint, disabled=off)
+def _button(label: str, action: str, value: int, hint: str, enabled: bool) -> Html:
+    does = {"data_action": action, "data_value": value, "disabled": None if enabled else ""}
+    return tag("button", label, cls="wb-button", title=hint, **does)
 
 
 def _prompt_text(prompt: Any) -> str:
