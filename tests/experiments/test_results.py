@@ -73,7 +73,7 @@ def test_tables_give_the_published_pooled_definitions():
     }
     row = results.summary(list(expected)).to_frame().iloc[1]
     assert row[list(expected)].to_dict() == pytest.approx(expected)
-    assert {name: results.pivot(name).iloc[0, 1] for name in expected} == pytest.approx(expected)
+    assert {name: results.pivot(name).iloc[1, 0] for name in expected} == pytest.approx(expected)
     assert results.compare("perplexity").to_frame().value[0] == pytest.approx(row.perplexity)
 
 

@@ -10,7 +10,6 @@ import pytest
 
 import workbench as wb
 from tests.support import ROOT
-from workbench.experiments.sweep import load_sweep
 
 FIXTURE = ROOT / "tests/experiments/fixtures/sweep-v1"
 PROMPTS = ["one", "two", [{"role": "user", "content": "three"}]]
@@ -32,7 +31,7 @@ def small(model, store, **changes):
 
 
 def assert_whole_and_single(results, expected, store):
-    for frame in (results.to_frame(), load_sweep(store).to_frame()):
+    for frame in (results.to_frame(), wb.load_sweep(store).to_frame()):
         pd.testing.assert_frame_equal(frame, expected.to_frame(), rtol=1e-4)
     on_disk = pd.read_parquet(store)
     assert len(on_disk) == len(on_disk.groupby(["prompt", "sampler", "seed"])) == len(expected)
@@ -67,7 +66,7 @@ model = wb.tiny("llama", kernels=False)
 wb.sweep(model, {PROMPTS!r}, grid, seeds=range(32), max_tokens=3, store=store)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
-    assert len(load_sweep(tmp_path)) == 64
+    assert len(wb.load_sweep(tmp_path)) == 64
     resumed = sweep(model, tmp_path)
     assert (resumed.work.resumed, resumed.work.ran) == (64, 128)
     assert_whole_and_single(resumed, sweep(model, None), tmp_path)
@@ -79,7 +78,7 @@ def test_a_larger_grid_runs_only_what_is_new_and_a_smaller_one_nothing(model, tm
     larger = {"samplers": wb.grid(top_k=[9, 5], temperature=[1.0]), "prompts": ["one", "two"]}
     results = small(model, tmp_path, **larger)
     assert (results.work.resumed, results.work.ran) == (2, 6)
-    assert list(load_sweep(tmp_path).to_frame().tokens) == list(results.to_frame().tokens)
+    assert list(wb.load_sweep(tmp_path).to_frame().tokens) == list(results.to_frame().tokens)
     before = model.tokens_processed
     assert len(small(model, tmp_path, **larger, seeds=[1])) == 4
     assert model.tokens_processed == before
@@ -103,7 +102,7 @@ def test_other_weights_under_the_same_name_are_refused(model, tmp_path):
     with pytest.raises(wb.WorkbenchError, match="another model"):
         small(other, tmp_path)
     with pytest.raises(wb.WorkbenchError, match="another model"):
-        load_sweep(tmp_path, other)
+        wb.load_sweep(tmp_path, other)
 
 
 def only(token):
@@ -115,7 +114,7 @@ def test_an_edited_stage_is_never_mistaken_for_the_old_one(model, tmp_path):
     assert list(small(model, tmp_path, samplers=only(66)).to_frame().text) == ["BBB"] * 2
     again = small(model, tmp_path, samplers=only(65))
     assert (again.work.ran, again.trace(0).text) == (0, "AAA")
-    both = load_sweep(tmp_path, model)
+    both = wb.load_sweep(tmp_path, model)
     assert len(both.summary().to_frame()) == 2
     with pytest.raises(wb.WorkbenchError, match="holds no code"):
         both.trace(0)
@@ -127,7 +126,7 @@ def test_an_edited_cache_rule_is_never_mistaken_for_the_old_one(model, tmp_path)
         return small(model, tmp_path, cache_policy=policy).work.ran
 
     assert [ran(1), ran(2), ran(1)] == [4, 4, 0]
-    assert len(load_sweep(tmp_path).groups()) == 4
+    assert len(wb.load_sweep(tmp_path).groups()) == 4
 
 
 def test_a_stage_that_cannot_be_identified_runs_only_without_a_store(model, tmp_path):
@@ -147,7 +146,7 @@ def test_failed_runs_stay_visible_and_are_tried_again(model, tmp_path, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(model, "forward", forward)
         small(model, tmp_path, prompts=["one", "two"])
-    assert load_sweep(tmp_path).to_frame().error.notna().sum() == 4
+    assert wb.load_sweep(tmp_path).to_frame().error.notna().sum() == 4
     retried = small(model, tmp_path, prompts=["one", "two"])
     assert retried.work.ran == 4
     assert_whole_and_single(retried, small(model, None, prompts=["one", "two"]), tmp_path)
@@ -186,7 +185,7 @@ def test_a_folder_of_other_files_is_left_alone(model, tmp_path):
 
 
 def test_a_store_of_format_1_opens_without_a_model():
-    results = load_sweep(FIXTURE)
+    results = wb.load_sweep(FIXTURE)
     frame = results.to_frame()
     assert results.axes == {"top_k": [None, 4], "cache_policy": ["exact", "q8"]}
     assert list(frame.prompt[::4]) == ["one", [{"role": "user", "content": "two"}]]
@@ -205,7 +204,7 @@ def test_a_store_of_format_1_resumes_and_reopens(model, tmp_path):
         sweep(model, store, prompts="one", samplers=grid, seeds=[0], cache_policy=policies).work.ran
         == 0
     )
-    assert len(load_sweep(store, model).trace(6)) == 3
+    assert len(wb.load_sweep(store, model).trace(6)) == 3
 
 
 @pytest.mark.parametrize(
@@ -220,4 +219,4 @@ def test_a_newer_or_broken_manifest_is_refused(tmp_path, change, message):
     manifest = shutil.copytree(FIXTURE, tmp_path / "store") / "_manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     with pytest.raises(wb.WorkbenchError, match=message):
-        load_sweep(manifest.parent)
+        wb.load_sweep(manifest.parent)

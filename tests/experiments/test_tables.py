@@ -46,9 +46,10 @@ def test_latex_cells_hold_no_live_special_character(text):
     lines = table_of(text + "\n\n").to_latex().splitlines()
     assert lines[:3] == [r"% one\ntwo", r"\begin{tabular}{lr}", r"\toprule"]
     cell = lines[5].removesuffix(r" & $-$1.00 \\")
-    rest = re.sub(r"\\[&%$#_{}]|\\text[a-z]+\{\}|\{[][*]?\}", "", cell)
-    assert re.fullmatch(r"[abn()!-]*", rest)
+    rest = re.sub(r"\\[&%$#_{}]|\\text[a-z]+\{\}|\{\}", "", cell)
+    assert re.fullmatch(r"[][*abn()!-]*", rest)
     assert "--" not in cell
+    assert cell[0] not in "[*"
 
 
 def test_small_numbers_keep_their_figures_and_sign():

@@ -191,7 +191,7 @@ class SweepResults:
         import pandas as pd
 
         if x is None and y is None:
-            x, y = [*self.axes, None, None][:2]
+            x, y = [None, None, *list(self.axes)[:2]][-2:]
         if x is not None and x == y:
             raise WorkbenchError(f"x and y are both {x!r}. Choose two different axes.")
         measure = self.metric(metric)

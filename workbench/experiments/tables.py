@@ -26,10 +26,6 @@ LATEX_SPECIAL = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "`": r"\textasciigrave{}",
-        # At the start of a row these would be read as arguments of the line break before it.
-        "[": "{[}",
-        "]": "{]}",
-        "*": "{*}",
         "−": "$-$",
         "–": "--",
     }
@@ -150,7 +146,8 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    parted = re.split("(?<=-)(?=-)", _one_line(text))  # Two hyphens would merge into a dash.
+    # Two hyphens would merge, and the line break before a row would take a leading [ or *.
+    parted = re.split(r"(?<=-)(?=-)|^(?=\s*[\[*])", _one_line(text))
     return "{}".join(part.translate(LATEX_SPECIAL) for part in parted)
 
 

@@ -82,7 +82,7 @@ class SweepExplorer(widgets.VBox):
         def reopen(stop: Event) -> None:
             trace = self.results.trace(row)
             if not stop.is_set():
-                self._show_tuner(Tuner(trace, self.results.model))
+                self._show_tuner(Tuner(trace, self.results.model, stages=()))
 
         self._say(theme.note(f"Generating run {row} again, in full…"))
         self.worker.submit(reopen, replace=True)
@@ -135,7 +135,8 @@ class SweepExplorer(widgets.VBox):
             self._draw()
 
     def _measure(self) -> None:
-        shown = (self.x.value, self.y.value)
+        # A lone axis runs down the page, where long names fit.
+        shown = (None, self.x.value) if self.y.disabled else (self.x.value, self.y.value)
         fixed = {}
         for axis, menu in self.filters.items():
             menu.layout.display = "none" if axis in shown else None
@@ -147,7 +148,7 @@ class SweepExplorer(widgets.VBox):
 
     def _draw(self) -> None:
         pivot, metric = self._pivot, self.results.metric(self.metric.value)
-        sides = zip((pivot.index, pivot.columns), self._cell, strict=True)
+        sides = zip((pivot.columns, pivot.index), reversed(self._cell), strict=True)
         values = {axis.name: axis[at] for axis, at in sides if axis.name}
 
         def cell(row: int, column: int) -> dict[str, Any]:

@@ -23,16 +23,17 @@ def plot_heatmap(results: SweepResults, metric: str, x: str | None, y: str | Non
     pivot = results.pivot(metric, x, y)
     values = pivot.to_numpy(float)
     rows, columns = values.shape
-    figure, axes = theme.figure(width=min(3 + 0.8 * columns, 14), height=min(1.3 + 0.45 * rows, 12))
+    figure, axes = theme.figure(width=min(4 + 0.8 * columns, 14), height=min(1.3 + 0.45 * rows, 12))
     image = axes.imshow(values, cmap="Blues", aspect="auto")
     for (row, column), value in np.ndenumerate(values):
         ink = "white" if np.isfinite(value) and image.norm(value) > 0.6 else "#222222"
         axes.text(column, row, number(value), ha="center", va="center", color=ink, fontsize=9)
     for axis, index in ((axes.xaxis, pivot.columns), (axes.yaxis, pivot.index)):
-        labels = [plot_text(level(value)) for value in index] if index.name else []
+        labels = [plot_text(level(value)[:40]) for value in index] if index.name else []
         axis.set_ticks(range(len(labels)), labels)
         axis.set_label_text(plot_text(index.name or ""))
     if sum(len(level(value)) for value in pivot.columns) > 9 * columns:
+        figure.set_figheight(figure.get_figheight() + 1.2)
         figure.autofmt_xdate(rotation=30)
     pooled = [axis for axis in results.axes if axis not in (pivot.index.name, pivot.columns.name)]
     title = f"{metric}, pooled over {', '.join(pooled)}" if pooled else metric
