@@ -146,7 +146,7 @@ class Lab:
 
     def value(self, expression):
         """The value in the kernel of an expression whose repr is a Python literal."""
-        reply = self.page.evaluate(EVALUATE, f"repr({expression})")
+        reply = self.page.evaluate(EVALUATE, f"repr(({expression}))")
         if reply["status"] != "ok":
             raise RuntimeError("\n".join(reply["traceback"]))
         return ast.literal_eval(ast.literal_eval(reply["data"]["text/plain"]))

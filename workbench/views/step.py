@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from workbench.sampling.explanation import Explanation, Fate, Token
     from workbench.traces.step import Step
 
-LEADERS = 8
+ROWS = 9
 _CONTEXT = 24  # Tokens shown before a step.
 
 
@@ -45,7 +45,7 @@ def explanation_html(explanation: Explanation) -> Html:
 
 def account(explanation: Explanation, written: int) -> Html:
     """Candidates beside the funnel, at a step where the text has the token `written`."""
-    rows = contenders(explanation, written)
+    rows = [outcome(fate) for fate in contenders(explanation, written)]
     by_stage = [
         [report.name, _leading(report.leading_before), _leading(report.leading_after)]
         for report in explanation
@@ -70,11 +70,14 @@ def recorded_account(step: Step) -> tuple[Html, Html]:
     return candidates({"final": step.alternatives}, roles(step.token, step.drawn)), _funnel(rows)
 
 
-def contenders(explanation: Explanation, written: int, count: int = LEADERS) -> list[Alternative]:
-    """The leading tokens before and after the chain, with the drawn and the written one."""
-    fates = {fate.token: fate for fate in [*explanation.fates(count), explanation.fate(written)]}
-    ranked = sorted(fates.values(), key=lambda fate: fate.raw_rank or math.inf)
-    return [outcome(fate) for fate in ranked]
+def contenders(explanation: Explanation, *wanted: int) -> list[Fate]:
+    """The drawn token, the `wanted` ones, and the likeliest before or after the chain, by rank."""
+    leaders = sorted(explanation.fates(ROWS), key=lambda f: -max(f.raw_prob, f.final_prob))
+    fates = {token: explanation.fate(token) for token in (explanation.token, *wanted)}
+    for fate in leaders:
+        if len(fates) < ROWS:
+            fates.setdefault(fate.token, fate)
+    return sorted(fates.values(), key=lambda fate: fate.raw_rank or math.inf)
 
 
 def outcome(fate: Fate) -> Alternative:
@@ -115,7 +118,8 @@ def funnel(explanation: Explanation) -> Html:
 
 
 def _funnel(rows: Iterable[Sequence[object]]) -> Html:
-    return theme.table(["stage", "tokens left (log scale)", "mass cut", "entropy"], rows, "llrr")
+    left = tag("span", "tokens left", title="The bars are on a log scale")
+    return theme.table(["stage", left, "mass cut", "entropy"], rows, "llrr")
 
 
 def _level(level: Level, size: int, values: str = "", note: str = "") -> list[object]:

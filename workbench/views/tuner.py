@@ -198,16 +198,8 @@ class Tuner:
         """Write a new text. The prompt and `wb.generate`'s options default to the trace's."""
         model, trace = self._model(), self.trace
         if trace is not None:
-            kept = {name: trace.meta.get(name) for name in INHERITED if name in trace.meta}
-            options = {**kept, "seed": trace.seed, "cache_policy": trace.meta["policy"], **options}
-            if not trace.meta.get("prompt"):  # What there is to edit has its template already.
-                if prompt is None or prompt == prompt_text(trace):
-                    prompt = trace.prompt_tokens
-                elif isinstance(prompt, str) and trace.vocabulary:
-                    special = map(trace.vocabulary.label, trace.vocabulary.special)
-                    options["chat"] = False if any(s in prompt for s in special) else None
-            elif prompt is None:
-                prompt = trace.meta["prompt"]
+            prompt, inherited = _like(trace, prompt)
+            options = inherited | options
         runs = [stream(model, prompt, self.sampler, **options)]
         if self.pinned is not None and not comparable(self.pinned.trace, runs[0].trace):
             options["seed"] = runs[0].trace.seed
@@ -314,3 +306,20 @@ class Tuner:
         if self.model is None:
             raise WorkbenchError("Writing new text needs a model. Open wb.tune(trace, model).")
         return self.model
+
+
+def _like(trace: Trace, prompt: Any) -> tuple[Any, dict[str, Any]]:
+    """The prompt and options of a run like `trace`, on `prompt` if that is another."""
+    options = {name: trace.meta[name] for name in INHERITED}
+    options |= {"seed": trace.seed, "cache_policy": trace.meta["policy"]}
+    old = prompt_text(trace)
+    if prompt is None or (isinstance(prompt, str) and prompt == old):
+        return trace.meta.get("prompt") or trace.prompt_tokens, options
+    # A prompt of messages is edited with its template written out, which must not be added twice.
+    if isinstance(prompt, str) and (vocabulary := trace.vocabulary):
+        special = [vocabulary.label(token) for token in vocabulary.special]
+        if any(marker in prompt for marker in special):
+            options["chat"] = False
+        elif any(marker in old for marker in special):
+            options["chat"] = None
+    return prompt, options

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from workbench.traces.summary import Alternative
     from workbench.traces.trace import Trace
 
-ROWS = 7
+_FOUND = 6  # Matches of a search that are shown.
 _PREVIEW = 12  # Tokens of a branch that its row shows.
 
 
@@ -35,13 +35,13 @@ def candidates(
 ) -> Html:
     """The leading tokens, or those that a search `found`, under setting B and any pinned A."""
     if found is None:
-        ids = [token.id for token in step_view.contenders(account, now.old_token, ROWS)]
-        if pinned is not None and pinned.token not in ids:
-            ids.append(pinned.token)
-    elif not (ids := list(found[: ROWS - 2])):
+        wanted = [now.old_token] if pinned is None else [now.old_token, pinned.token]
+        fates = step_view.contenders(account, *wanted)
+    elif not (fates := [account.fate(token) for token in found[:_FOUND]]):
         return muted("No token contains that. Try its first few characters.")
-    accounts = {"final": account} if pinned is None else {"A": pinned, "B": account}
-    ends = {name: [step_view.outcome(a.fate(i)) for i in ids] for name, a in accounts.items()}
+    ends = {"final": [step_view.outcome(fate) for fate in fates]}
+    if pinned is not None:
+        ends = {"A": [step_view.outcome(pinned.fate(f.token)) for f in fates], "B": ends["final"]}
 
     def chip(token: Alternative) -> Html:
         label = theme.token(token.text)
@@ -49,7 +49,7 @@ def candidates(
         return action("branch", token.id, help, label, cls="wb-chip") if live else label
 
     table = step_view.candidates(ends, step_view.roles(now.old_token, now.token), chip)
-    return table if found is None else theme.join([table, theme.note(str(account.fate(ids[0])))])
+    return table if found is None else theme.join([table, theme.note(str(fates[0]))])
 
 
 def step_title(trace: Trace, index: int, diverges_at: int | None) -> Html:
@@ -57,8 +57,8 @@ def step_title(trace: Trace, index: int, diverges_at: int | None) -> Html:
     step = trace[index]
     remarks = [muted(f"{step.surprise:.2f} nats")]
     if diverges_at is not None and index > diverges_at:
-        why = "The new setting would not have written the text before this step"
-        remarks.append(theme.badge("conditional on the old text", theme.ORANGE, why))
+        why = "Conditional on the old text, which this setting would not have written"
+        remarks.append(theme.badge("conditional", theme.ORANGE, why))
     elif step.origin != "sampled":
         remarks.append(theme.badge(step.origin, theme.PURPLE))
     return theme.join(

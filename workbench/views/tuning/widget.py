@@ -62,7 +62,8 @@ class TunerWidget(widgets.VBox):
             if self._is_new("sampler", tuner.sampler):
                 self._show_sampler(tuner.sampler)
             if self._is_new("trace", tuner.trace) and tuner.trace is not None:
-                self.prompt.value = text.prompt_text(tuner.trace)
+                if self._is_new("prompt", tuner.trace.tape.prompt):  # A branch keeps any edits.
+                    self.prompt.value = text.prompt_text(tuner.trace)
                 self.seed.value = str(tuner.trace.seed)
             self.stop.disabled = not tuner.busy
             self.pin.disabled = tuner.trace is None
@@ -110,7 +111,7 @@ class TunerWidget(widgets.VBox):
         self.engine = styled(widgets.Dropdown(options=engines, tooltip=help), "engine")
         self.engine.observe(self._set_engine, "value")
         files = sorted((bundled_folder("data") / "presets").glob("[!.]*"))
-        presets = [("Load preset…", ""), *((path.name, str(path)) for path in files)]
+        presets = [("Preset…", ""), *((path.name, str(path)) for path in files)]
         self.preset = self._menu(
             "preset", "Take the settings of a bundled preset", presets, self._load
         )
@@ -123,7 +124,7 @@ class TunerWidget(widgets.VBox):
         )
         self.upload.observe(lambda change: change.new and self._attempt(self._load_upload), "value")
         self.add = self._menu("add", "Add a stage to the chain", [], tuner.add_stage)
-        formats = [("Copy as…", ""), *((name, name) for name in EXPORTS)]
+        formats = [(f"Copy as {name}", name) for name in EXPORTS]
         help = "Show the setting as Python or as an engine's preset"
         self.format = styled(widgets.Dropdown(options=formats, tooltip=help), "format")
         self.format.observe(lambda _: self._show_export(), "value")
@@ -133,9 +134,8 @@ class TunerWidget(widgets.VBox):
             lambda: self._attempt(tuner.pin if tuner.pinned is None else tuner.unpin),
         )
         menus = _row("menus", self.engine, self.preset, self.upload)
-        return _column(
-            "left", menus, self.chain, _row("menus", self.add, self.format, self.pin), self.exported
-        )
+        take = _column("take", self.format, self.exported)
+        return _column("left", menus, self.chain, _row("menus", self.add, self.pin), take)
 
     def _right(self) -> widgets.VBox:
         painter = self.painter
@@ -149,7 +149,9 @@ class TunerWidget(widgets.VBox):
             _column("a", painter.side_a, painter.text_a),
             _column("b", painter.side, painter.text),
         )
-        under = _row("under", painter.verdict, painter.status, widgets.HTML(text.key()))
+        under = _row(
+            "under", painter.verdict, painter.status, styled(widgets.HTML(text.key()), "key")
+        )
         step = _column("step", _row("step-head", painter.title, self.search), painter.candidates)
         return _column(
             "right",
@@ -229,8 +231,7 @@ class TunerWidget(widgets.VBox):
 
     def _show_export(self) -> None:
         try:
-            chosen = self.format.value
-            self.exported.html = panels.export(*self._tuner.export(chosen)) if chosen else ""
+            self.exported.html = panels.export(*self._tuner.export(self.format.value))
         except WorkbenchError as error:
             self.exported.html = theme.note(str(error), kind="error")
 
@@ -245,5 +246,5 @@ class TunerWidget(widgets.VBox):
         self._show_notes()
 
     def _is_new(self, name: str, value: object) -> bool:
-        new, self._shown[name] = name not in self._shown or self._shown[name] is not value, value
+        new, self._shown[name] = name not in self._shown or self._shown[name] != value, value
         return new
