@@ -3,6 +3,7 @@ import threading
 import weakref
 
 import ipywidgets as widgets
+import mlx.core as mx
 import pytest
 
 import workbench as wb
@@ -40,6 +41,7 @@ def test_buttons_act_in_order_on_a_fork_of_the_users_context():
     press(explorer, "Check against a fresh pass")
     assert "◆ 15" in shown(explorer) and "The caches agree" in shown(explorer)
     explorer.context.cache[1].keys[0, 0, 4] *= 2
+    mx.eval(explorer.context.cache[1].keys)
     press(explorer, "Check against a fresh pass")
     assert "layer 1, head 0, position 4" in shown(explorer)
 

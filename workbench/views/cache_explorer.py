@@ -116,7 +116,7 @@ class _ContextTab(_Tab):
         return type_in
 
     def _predict(self, stop: Event) -> None:
-        self.context.extend([self.context.logits.argmax()])
+        self.context.extend([int(self.context.logits.argmax())])
         self._say("context.extend([context.logits.argmax()])", "Added the most likely token.")
 
     def _rewind(self, count: int) -> Job:
@@ -195,8 +195,14 @@ class _ChatTab(_Tab):
         def send(stop: Event) -> None:
             asked = [*self.messages, {"role": "user", "content": message}]
             prompt = [{"role": "system", "content": system}] * bool(system) + asked
-            options = {"max_tokens": length, "cache_policy": self.policy, "record": False}
-            running = self._stream = stream(self.model, prompt, prefix_cache=self.cache, **options)
+            running = self._stream = stream(
+                self.model,
+                prompt,
+                prefix_cache=self.cache,
+                max_tokens=length,
+                cache_policy=self.policy,
+                record=False,
+            )
             reply = {"role": "assistant", "content": ""}
             self.outcome.value = chat_html(asked)
             try:
