@@ -128,7 +128,8 @@ class _GPT2(gpt2.Model):
         }
         if "lm_head.weight" in kept and mx.array_equal(kept["lm_head.weight"], kept["wte.weight"]):
             del kept["lm_head.weight"]
-        return super().sanitize(kept)
+        # mlx-lm leaves its matrices as transposed views, which the CPU kernels would copy.
+        return {name: mx.contiguous(weight) for name, weight in super().sanitize(kept).items()}
 
 
 def _classes(config: dict[str, Any]) -> tuple[type, type]:
