@@ -65,7 +65,7 @@ def summary(
         notes.append("Rows differ in their prompts or seeds; compare() uses only the shared ones.")
     axes = list(groups[0].values)
     header = [*axes, "runs", *(metric.name for metric in metrics)]
-    return Table(pd.DataFrame(records), header, rows, len(axes), [*notes, *_failure_notes(groups)])
+    return Table(pd.DataFrame(records), header, rows, len(axes), [*notes, *failure_notes(groups)])
 
 
 def comparison(
@@ -105,7 +105,7 @@ def comparison(
         notes.append(f"No row can be conclusive with fewer than {needed} {over}s.")
     if corpus := [metric.name for metric in metrics if metric.corpus]:
         notes.append(f"Here {listed(corpus)} is taken among one {over}'s texts at a time.")
-    notes += _failure_notes(list(dict.fromkeys(group for pair in pairs for group in pair)))
+    notes += failure_notes(list(dict.fromkeys(group for pair in pairs for group in pair)))
     header = ["metric", "setting", "baseline", "value", "against", "difference", "p", "verdict"]
     return Table(pd.DataFrame(records), header, rows, 3, notes, "Comparison")
 
@@ -165,7 +165,8 @@ def _interval_notes(units: Sequence[int], confidence: float, over: str) -> list[
     return notes
 
 
-def _failure_notes(groups: Sequence[Group]) -> list[str]:
+def failure_notes(groups: Sequence[Group]) -> list[str]:
+    """A sentence on the runs that failed, if any did."""
     errors = [run.error for group in groups for run in group.runs if run.failed]
     return (
         [f"Failed runs are left out: {len(errors):,}, the first with {errors[0]}"] if errors else []

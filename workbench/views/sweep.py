@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
+from workbench.experiments.reports import failure_notes
 from workbench.experiments.tables import Table, level, number
 from workbench.views import theme
 from workbench.views.theme import Html, tag
@@ -35,15 +36,12 @@ def results_html(results: SweepResults) -> Html:
         for group, *cells in zip(shown, *columns, strict=True)
     ]
     header = [*results.axes, *(tag("span", each.name, title=each.help) for each in metrics)]
-    errors = [run.error for _, run in results.rows.values() if run.failed]
-    failures = (
-        f"Failed runs are left out: {len(errors):,}, the first with {errors[:1] and errors[0]}"
-    )
+    failures = failure_notes(groups)
     hidden = f"The first {len(shown)} of {len(groups):,} settings. " * (len(groups) > len(shown))
     return theme.card(
         "Sweep",
-        theme.stats(headline(results)),
-        theme.note(failures, kind="error") if errors else None,
+        theme.stats(_headline(results)),
+        theme.note(*failures, kind="error") if failures else None,
         theme.table(header, rows, "l" * len(results.axes) + "r" * len(metrics)),
         theme.muted(hidden, "For intervals use .summary(), and for verdicts .compare()."),
         facts=facts(results),
@@ -56,14 +54,15 @@ def facts(results: SweepResults) -> list[str]:
     return [results.plan.model["name"], f"up to {results.plan.options['max_tokens']:,} tokens"]
 
 
-def headline(results: SweepResults) -> dict[str, object]:
+def _headline(results: SweepResults) -> dict[str, object]:
     keys = [run.key for _, run in results.rows.values()]
-    figures: dict[str, object] = {
+    counts = {
         "runs": len(results),
         "prompts": len({key.prompt_id for key in keys}),
         "settings": len({key.variant_id for key in keys}),
         "seeds": len({key.seed for key in keys}),
     }
+    figures: dict[str, object] = {name[:-1] if n == 1 else name: n for name, n in counts.items()}
     if work := results.work:
         if work.resumed:
             figures["from the store"] = work.resumed
@@ -149,9 +148,11 @@ def _result(cell: str) -> Html:
 
 
 def _scale(values: list[float]) -> Callable[[float], str]:
+    """Shades from the least value to the greatest, by ratio if they are more than tenfold apart."""
     finite = [value for value in values if math.isfinite(value)] or [0.0]
-    low, span = min(finite), max(finite) - min(finite)
-    return lambda value: theme.heat((value - low) / span if span else 0, theme.BLUE)
+    warp = math.log if max(finite) > 10 * min(finite) > 0 else float
+    low, span = warp(min(finite)), warp(max(finite)) - warp(min(finite))
+    return lambda value: theme.heat((warp(value) - low) / span if span else 0, theme.BLUE)
 
 
 def _shaded(values: list[float]) -> list[Html]:

@@ -158,6 +158,7 @@ class SweepExplorer(widgets.VBox):
 
         pooled = [axis for axis in self._shown.axes if axis not in values]
         caption = f"{metric.help}." + f" Pooled over {', '.join(pooled)}." * bool(pooled)
+        caption += " In the texts, a bar marks where each parts from the baseline's under its seed."
         heatmap = [
             theme.heading(metric.name),
             sweep.heatmap_html(pivot, cell),
