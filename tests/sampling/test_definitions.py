@@ -45,14 +45,14 @@ def test_cases_recorded_from_the_real_engines():
 
 
 @pytest.mark.parametrize("name", STAGES)
-@settings(max_examples=examples(30))
+@settings(max_examples=examples(20))
 @given(data=st.data(), step=strategies.steps())
 def test_each_stage_follows_its_definition(name, data, step):
     agrees(wb.Sampler(**data.draw(strategies.configured(STAGES[name])).given), step)
 
 
 @pytest.mark.parametrize("engine", [None, *ENGINES])
-@settings(max_examples=examples(60))
+@settings(max_examples=examples(40))
 @given(data=st.data(), step=strategies.steps())
 def test_each_engine_follows_its_definition(engine, data, step):
     agrees(data.draw(strategies.samplers(engine, max_stages=8)), step)

@@ -261,7 +261,7 @@ class Candidates:
         """A few of the likeliest candidates, sure to hold `mass`, so that only they are sorted."""
         spare = (1 - mass) * least_total
         for crowd in (256, 4096):  # Guesses, which suit all but flat distributions.
-            if spare < crowd:
+            if 8 * least_total < crowd:
                 head = self.within(spare / crowd)
                 if head._total_weight() >= mass * most_total:
                     return head
