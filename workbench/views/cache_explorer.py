@@ -19,9 +19,8 @@ from workbench.models.tiny import tiny
 from workbench.views import theme
 from workbench.views.cache_norms import diff_parts
 from workbench.views.cache_panels import STYLE, chat_html, context_html, outcome_html, panel
-from workbench.views.cells import close_on_rerun
+from workbench.views.cells import close_all, close_on_rerun
 from workbench.views.prefix_tree import prefix_parts
-from workbench.views.tuning.chain import close_all
 from workbench.views.worker import Job, Worker
 
 _MAIN = {"button_style": "primary"}

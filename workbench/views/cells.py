@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 
 from IPython import get_ipython
+from ipywidgets import Widget
 
 # By cell id: the request that last ran the cell, and what to close when another does.
 _made: dict[str, tuple[str, list[weakref.WeakMethod]]] = {}
@@ -27,3 +28,11 @@ def close_on_rerun(close: Callable[[], None]) -> None:
                 method()
         closers = []
     _made[cell] = run, [*closers, weakref.WeakMethod(close)]
+
+
+def close_all(widget: Widget) -> None:
+    """Close a widget with its parts, each of which Jupyter would otherwise keep for ever."""
+    parts = getattr(widget, "layout", None), getattr(widget, "style", None)
+    for part in (*getattr(widget, "children", ()), *filter(None, parts)):
+        close_all(part)
+    Widget.close(widget)

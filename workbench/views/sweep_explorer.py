@@ -14,10 +14,9 @@ from workbench.experiments.sweep import load_sweep
 from workbench.experiments.tables import describe, level
 from workbench.models.model import Model
 from workbench.views import sweep, theme
-from workbench.views.cells import close_on_rerun
+from workbench.views.cells import close_all, close_on_rerun
 from workbench.views.theme import Html, tag
 from workbench.views.tuner import Tuner
-from workbench.views.tuning.chain import close_all
 from workbench.views.tuning.pane import Pane
 from workbench.views.worker import Worker
 from workbench.views.worker import describe as describe_error

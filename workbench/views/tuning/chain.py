@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import ipywidgets as widgets
 
 from workbench.errors import WorkbenchError
+from workbench.views.cells import close_all
 from workbench.views.sampler import summary
 from workbench.views.theme import muted, tag
 
@@ -32,14 +33,6 @@ def button(label: str, help: str, press: Callable[[], object], *names: str) -> w
     made = styled(widgets.Button(description=label, tooltip=help), "button", *names)
     made.on_click(lambda _: press())
     return made
-
-
-def close_all(widget: widgets.Widget) -> None:
-    """Close a widget with its parts, each of which Jupyter would otherwise keep for ever."""
-    parts = getattr(widget, "layout", None), getattr(widget, "style", None)
-    for part in (*getattr(widget, "children", ()), *filter(None, parts)):
-        close_all(part)
-    widgets.Widget.close(widget)
 
 
 class ChainEditor(widgets.VBox):

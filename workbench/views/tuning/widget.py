@@ -14,10 +14,11 @@ from workbench.files.presets import parse_preset
 from workbench.sampling.engines import ENGINES
 from workbench.sampling.sampler import Sampler
 from workbench.views import text, theme
+from workbench.views.cells import close_all
 from workbench.views.sampler import ignored_notes
 from workbench.views.tuner import EXPORTS, Tuner
 from workbench.views.tuning import panels
-from workbench.views.tuning.chain import ChainEditor, button, close_all, styled
+from workbench.views.tuning.chain import ChainEditor, button, styled
 from workbench.views.tuning.painter import Painter
 from workbench.views.tuning.pane import Pane
 from workbench.views.worker import describe

@@ -1,0 +1,97 @@
+"""Take the pictures in docs/images/ from a real JupyterLab, with SmolLM2-135M-Instruct.
+
+Run `python -m scripts.screenshots [NAME ...]` from the top folder. For a new picture, add a `Shot`.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+from playwright.sync_api import Locator
+
+from tests.browser.lab import Lab
+from tests.support import ROOT
+
+IMAGES = ROOT / "docs" / "images"
+SETUP = """import workbench as wb
+model = wb.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+sampler = wb.Sampler(temperature=0.8, top_k=40, top_p=0.9, repeat_penalty=1.1)
+trace = wb.generate(model, "Why is the sky blue?", sampler, max_tokens=96, seed=0)"""
+TUNER = """tuner = wb.tune(trace, model)
+tuner.branch(" nitrogen", 13)
+tuner.branch(" molecules", 14)
+tuner.show(0)
+tuner.branch(" sky", 1)
+tuner.show(0)
+tuner.set(top_p=0.8)
+tuner.select(tuner.diverges_at)
+tuner"""
+COMPARISON = """tuner = wb.tune(trace, model)
+tuner.pin()
+tuner.set(temperature=1.0, top_k=None, top_p=None, min_p=0.15)
+tuner.regenerate()
+tuner"""
+
+NORMS = """context = wb.Context(model)
+context.extend(trace.prompt_tokens)
+context.inspect().norms()"""
+SWEEP = """grid = wb.grid(temperature=[0.5, 1.0, 1.5], top_p=[0.7, 0.9, 1.0])
+options = {"seeds": range(3), "max_tokens": 24, "progress": False}
+results = wb.sweep(model, ["Why is the sky blue?"], grid, **options)
+wb.explore_sweep(results)"""
+
+
+class Shot(NamedTuple):
+    """The output of `code`, run after `SETUP`, once `pose` has done its clicking and waiting."""
+
+    name: str
+    code: str
+    pose: Callable[[Lab, Locator], object] = lambda lab, output: None
+    theme: str = "light"
+
+
+def painted(lab: Lab, output: Locator) -> None:
+    lab.until("not tuner.widget.painter.worker.busy")
+    output.locator(".wb-current").wait_for()
+
+
+def typed_and_checked(lab: Lab, output: Locator) -> None:
+    for name in ("Type it", "Checkpoint", "Check against a fresh pass"):
+        output.get_by_role("button", name=name, exact=True).click()
+        lab.page.wait_for_timeout(500)
+        lab.value("explorer.wait()")
+
+
+def middle_cell(lab: Lab, output: Locator) -> None:
+    output.locator(".wb-heatmap button").nth(4).click()
+    output.get_by_role("button", name="Open in tuner").first.wait_for()
+
+
+SHOTS = [
+    Shot("tuner", TUNER, painted),
+    Shot("trace", "trace"),
+    Shot("step", "trace[13]"),
+    Shot("cache-explorer", "explorer = wb.explore_cache(); explorer", typed_and_checked),
+    Shot("cache-norms", NORMS),
+    Shot("sweep-explorer", SWEEP, middle_cell),
+    Shot("tuner-compare", COMPARISON, painted, theme="dark"),
+]
+
+
+def main(names: list[str]) -> None:
+    IMAGES.mkdir(parents=True, exist_ok=True)
+    with Lab(width=1400, height=1100, scale=2) as lab:
+        lab.run(SETUP)
+        for shot in SHOTS:
+            if names and shot.name not in names:
+                continue
+            lab.clear()
+            lab.theme(shot.theme)
+            output = lab.run(shot.code)
+            shot.pose(lab, output)
+            lab.screenshot(output.locator(".wb, img").first, IMAGES / f"{shot.name}.png")
+            print(f"docs/images/{shot.name}.png")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
