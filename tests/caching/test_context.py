@@ -109,9 +109,6 @@ def test_an_interrupt_at_any_line_leaves_a_good_context(kinds, action):
     start.checkpoint()
     for token in IDS[3:9]:
         start.extend([token])
-    start.checkpoint()
-    start.extend([1])
-    start.rewind(1)
     act, after = {
         "step": (lambda context: context.extend([15]), [*IDS[:9], 15]),
         "chunk": (lambda context: context.extend([15, 14]), [*IDS[:9], 15, 14]),
@@ -125,6 +122,7 @@ def test_an_interrupt_at_any_line_leaves_a_good_context(kinds, action):
         tokens = context.tokens
         assert tokens in (IDS[:9], after)
         context.rewind(1)
+        assert_holds(context, tokens[:-1])
         context.extend([2, 2])
         assert_holds(context, [*tokens[:-1], 2, 2])
         if not struck:

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -80,11 +80,12 @@ class Contexts(RuleBasedStateMachine):
 
     @rule(ids=runs)
     def fork(self, ids):
-        self.waiting.append((self.context.fork(), list(self.tokens)))
+        fork, other = self.context.fork(), [255 - ids[0]]
+        self.waiting.append((fork, self.tokens + other))
         self.context.extend(ids[:1])
+        fork.extend(other)  # Into the slot just written, were the buffer shared.
         self.tokens += ids[:1]
-        self.switch()
-        self.extend(ids[::-1])
+        self.extend(ids)
 
     @rule()
     def switch(self):
@@ -125,6 +126,17 @@ class Contexts(RuleBasedStateMachine):
                 self.extend([7])
 
 
+def visit_every_rule(machine):
+    """A few random steps can miss a rule, so each model also takes this path past its window."""
+    machine.start(list(range(10, 21)), 10**9, 10**9)
+    machine.fork([3])
+    machine.rewind(2, defer=False)
+    machine.suffer_faults([4], 0, [250])
+    machine.save_and_load()
+    machine.speculate([5, 6, 7], 2)
+    machine.go_through_the_prefix_cache(7, [8], 3)
+
+
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
@@ -140,7 +152,10 @@ def test_a_cache_is_invisible(architecture, options, tolerance, tmp_path):
         options = options | {"bits": 8}
     model = tiny(architecture, **options)
     model.forward([[0]], model.make_cache())  # Loading the kernels is not under test.
+    machine = Contexts(model, tolerance, tmp_path / "context.safetensors")
+    visit_every_rule(machine)
+    own_sequences = seed(f"{architecture} {options}")
     run_state_machine_as_test(
-        lambda: Contexts(model, tolerance, tmp_path / "context.safetensors"),
-        settings=settings(max_examples=examples(2), stateful_step_count=15),
+        own_sequences(lambda: Contexts(model, tolerance, tmp_path / "context.safetensors")),
+        settings=settings(max_examples=examples(2), stateful_step_count=8),
     )

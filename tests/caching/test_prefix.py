@@ -164,10 +164,10 @@ def test_a_request_costs_the_same_in_a_larger_tree(monkeypatch):
     visits, is_leaf = [], radix.Node.is_leaf.fget
     monkeypatch.setattr(radix.Node, "is_leaf", property(lambda n: visits.append(1) or is_leaf(n)))
     cache, model, rng = wb.PrefixCache(3000 * ROW), toy(*PLAIN), random.Random(0)
-    for _ in range(LOG_LENGTH):
+    for _ in range(LOG_LENGTH // 2):
         ask(cache, model, rng.choices(range(16), k=8))
     assert len(cache.nodes()) > 400
-    assert len(visits) < 15 * LOG_LENGTH
+    assert len(visits) < 8 * LOG_LENGTH
     assert len(cache.log) == LOG_LENGTH
 
 

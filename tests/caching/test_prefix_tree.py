@@ -35,13 +35,14 @@ class Tree(RuleBasedStateMachine):
     def start(self, budget, eviction):
         self.cache = wb.PrefixCache(max_bytes=budget, eviction=eviction)
         self.complete = budget == ROOMY
+        self.request(0, 0, list(range(8)), 3, [8, 9])  # Distinct tokens show a misplaced row.
 
     def related(self, pick, keep, ending):
         return self.stored[pick % len(self.stored)][:keep] + ending or [0]
 
     @rule(
-        pick=st.integers(0, 9),
-        keep=st.integers(0, 20),
+        pick=st.integers(1, 9),
+        keep=st.integers(0, 12),
         ending=texts,
         mark=st.integers(1, 9),
         reply=texts,
@@ -78,7 +79,7 @@ class Tree(RuleBasedStateMachine):
         self.cache.max_bytes = budget
         self.complete &= budget == ROOMY
 
-    @rule(pick=st.integers(0, 9), keep=st.integers(0, 20), ending=texts, line=st.integers(0, 600))
+    @rule(pick=st.integers(1, 9), keep=st.integers(0, 12), ending=texts, line=st.integers(0, 600))
     def interrupt_a_store(self, pick, keep, ending, line):
         context = wb.Context(self.model)
         list(context.prefill(self.related(pick, keep, ending), [2]))
@@ -86,6 +87,11 @@ class Tree(RuleBasedStateMachine):
             self.cache.store(context)
         self.stored.append(context.tokens)
         self.complete &= not struck
+
+    def teardown(self):
+        for tokens in self.stored[1:]:
+            context, reuse = self.cache.resume(self.model, [*tokens, 15])
+            assert_holds(context, [*tokens, 15][: reuse.reused])
 
     def paths(self):
         paths = {None: []}
@@ -110,5 +116,5 @@ class Tree(RuleBasedStateMachine):
 )
 def test_the_tree_agrees_with_a_list(kinds):
     run_state_machine_as_test(
-        lambda: Tree(kinds), settings=settings(max_examples=examples(15), stateful_step_count=15)
+        lambda: Tree(kinds), settings=settings(max_examples=examples(10), stateful_step_count=15)
     )

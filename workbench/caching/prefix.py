@@ -18,6 +18,7 @@ from workbench.models.model import Model
 if TYPE_CHECKING:
     import pandas as pd
 
+_QUOTED = 40  # Characters on each side of the place where prompts part.
 _LONG_RUN = 1024  # Tokens without a pinned checkpoint, after which any is worth keeping.
 
 
@@ -216,5 +217,5 @@ def _explain(end: Node, prompt: Tokens, reused: int, reason: str | None) -> Reus
     if reason != "diverged":
         return Reuse(reused, len(prompt), matched, reason)
     before = prompt[max(0, matched - EXCERPT) : matched]
-    parting = text(before), text(end.sequel()), text(rest)
+    parting = text(before)[-_QUOTED:], text(end.sequel())[:_QUOTED], text(rest)[:_QUOTED]
     return Reuse(reused, len(prompt), matched, reason, *parting)

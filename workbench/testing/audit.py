@@ -146,7 +146,8 @@ class _Bench:
         return verdict
 
     def _perform(self, steps: Sequence[Step], outcome: _Outcome) -> None:
-        caches = {"cache": Context(self.model) if self.ours else self.model.make_cache()}
+        first = Context(self.model) if self.ours else self.model.make_cache()
+        caches: dict[str, Any] = {"cache": first}
         tokens: dict[str, list[int]] = {"cache": []}
         random_ids = np.random.default_rng(self.seed)
         for action, count, on in steps:

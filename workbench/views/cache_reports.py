@@ -45,7 +45,7 @@ def reuse_html(reuse: Reuse) -> Html:
 def audit_html(audit: Audit) -> Html:
     """The verdict, and the shortest sequence that goes wrong."""
     verdict = badge("passed", GREEN) if audit.passed else badge("failed", RED)
-    steps = theme.table(["step", "action"], enumerate(map(str, audit.steps), 1))
+    steps = tag("ol", *(tag("li", str(step)) for step in audit.steps))
     summary = theme.note(audit.verdict, kind="info" if audit.passed else "error")
     facts = [verdict, audit.model, f"{audit.sequences:,} sequences tried"]
     return card("Cache audit", None if audit.passed else steps, summary, facts=facts)
