@@ -72,6 +72,11 @@ def test_text_ends_where_the_first_complete_stop_string_begins(output, stop):
     assert run(*[bytes([byte]) for byte in output], stop=stop).text == expected
 
 
+def test_of_overlapping_stop_strings_the_one_complete_first_wins():
+    assert run("xabc", stop=["abc", "b"]).text == run(*"xabc", stop=["abc", "b"]).text == "xa"
+    assert run("xabc", stop=["c", "abc"]).text == "x"
+
+
 def test_markers_inside_and_across_tokens_do_not_leak():
     transcript = run("Hi<th", "ink>hm", "m</", "think>So<tool", f"_call>{CALL}</tool_call>", "!")
     assert transcript.events == (
