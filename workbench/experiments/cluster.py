@@ -62,7 +62,7 @@ def run_on_cluster(
 def _by_value(model: Model) -> Callable[[], Model]:
     """A model that was wrapped by hand has no name to load it by, so its weights travel."""
     config = {"model_type": model.model_type, "max_position_embeddings": model.max_positions}
-    options = {"kernels": model.kernels, "name": model.name, "config": config}
+    options: dict[str, Any] = {"kernels": model.kernels, "name": model.name, "config": config}
     return partial(Model, model.module, model.tokenizer, **options)
 
 

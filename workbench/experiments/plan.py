@@ -37,8 +37,8 @@ class Variant:
         cls, sampler: Sampler, policy: CachePolicy | None, name: str | None, stored: bool
     ) -> "Variant":
         """Identify a variant: by its code if runs are `stored`, and else for this process only."""
-        described = sampler.to_json() | {"sources": None}
-        described["settings"] = sorted(described["settings"].items())
+        saved = sampler.to_json()
+        described = saved | {"sources": None, "settings": sorted(saved["settings"].items())}
         own = [entry for entry in sampler.order or () if not isinstance(entry, str)]
         rule = policy and policy.keep
         code: list[object] = [rule]
@@ -108,7 +108,7 @@ class Plan:
         if ambiguous := self._ambiguous(rows):  # The same words, but other code.
             for variant, row in zip(self.variants, rows, strict=True):
                 if tuple(row.values()) in ambiguous:
-                    row["sampler"] += f" #{variant.id[:6]}"
+                    row["sampler"] = f"{row['sampler']} #{variant.id[:6]}"
         return dict(zip(self.variants, rows, strict=True))
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -65,13 +65,11 @@ def plot_frontier(results: SweepResults, quality: str, diversity: str) -> Figure
         axis.set_label_text(plot_text(f"{name} ({'lower' if lower else 'higher'} is better)"))
     axes.legend(frameon=False, loc="lower left", fontsize=9)
     named = points if len(points) <= LABELLED_POINTS else best
-    _name_points(
-        figure, [(str(label), *at) for label, *at in named[[diversity, quality]].itertuples()]
-    )
+    _name_points(figure, list(named[[diversity, quality]].itertuples()))
     return figure
 
 
-def _name_points(figure: Figure, points: list[tuple[str, float, float]]) -> None:
+def _name_points(figure: Figure, points: list[tuple[Any, ...]]) -> None:
     """Put each name on the first side of its point where it covers no other name or point."""
     from matplotlib.transforms import Bbox
 
@@ -82,8 +80,10 @@ def _name_points(figure: Figure, points: list[tuple[str, float, float]]) -> None
     sides = [(6, 4, "left", "bottom"), (-6, -4, "right", "top"), (6, -4, "left", "top")]
     for label, x, y in points:
         for dx, dy, ha, va in [*sides, (-6, 4, "right", "bottom")]:
-            place = {"xytext": (dx, dy), "textcoords": "offset points", "ha": ha, "va": va}
-            name = axes.annotate(plot_text(label), (x, y), fontsize=8, in_layout=False, **place)
+            place: dict[str, Any] = {"xytext": (dx, dy), "textcoords": "offset points"}
+            name = axes.annotate(
+                plot_text(label), (x, y), fontsize=8, in_layout=False, ha=ha, va=va, **place
+            )
             box = name.get_window_extent()
             if not box.count_overlaps(taken) and all(axes.bbox.containsx(e) for e in box.intervalx):
                 taken.append(box)
