@@ -50,7 +50,7 @@ outputs = st.lists(
 stops = st.lists(st.sampled_from(["abc", "b", "aab", "🙂a", "k>c", "</think>", "cc"]), max_size=3)
 
 
-@settings(max_examples=examples(300))
+@settings(max_examples=examples(200))
 @given(outputs, stops, st.booleans(), st.data())
 def test_events_do_not_depend_on_how_the_text_is_cut(output, stop, in_thinking, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(output)))))

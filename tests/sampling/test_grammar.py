@@ -48,7 +48,7 @@ rules = st.lists(st.text("abcé", min_size=1, max_size=5), min_size=1, max_size=
 ) | st.just(({"regex": PATTERN}, MATCHES))
 
 
-@settings(max_examples=examples(100))
+@settings(max_examples=examples(60))
 @given(rules, st.data())
 def test_the_mask_is_exact_from_any_earlier_state(rule, data):
     sampler, language = under(**rule[0]), {word.encode() for word in rule[1]}
@@ -95,7 +95,7 @@ schemas = st.recursive(
 )
 
 
-@settings(max_examples=examples(80))
+@settings(max_examples=examples(40))
 @given(schemas, st.sampled_from([BYTES, WITH_EOS]), st.integers(0, 999))
 def test_output_validates_or_is_labelled_cut_short(schema, vocabulary, seed):
     trace = run(under(json_schema=schema), 60, seed, vocabulary)

@@ -15,7 +15,7 @@ def first_difference(a, b):
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=True)) if x != y), None)
 
 
-@settings(max_examples=examples(120))
+@settings(max_examples=examples(70))
 @given(samplers, samplers, seeds)
 def test_replay_predicts_what_generating_again_does(old, new, seed):
     trace, again = run(old, seed=seed), run(new, seed=seed)

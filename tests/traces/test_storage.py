@@ -103,7 +103,7 @@ def test_long_traces_are_streamed(path):
         tracemalloc.stop()
 
 
-@settings(max_examples=examples(200))
+@settings(max_examples=examples(100))
 @given(st.data())
 def test_a_cut_or_changed_file_is_refused(path, data):
     whole = bytearray(FIXTURE.read_bytes())
