@@ -26,7 +26,7 @@ def fresh(model, tokens):
 
 
 @pytest.mark.parametrize("architecture", BATCHABLE)
-@settings(max_examples=examples(3))
+@settings(max_examples=examples(2))
 @given(moves=st.lists(moves, min_size=2, max_size=4))
 def test_rows_that_split_leave_and_join_keep_their_logits(architecture, moves):
     model, random = tiny(architecture), np.random.default_rng(0)

@@ -152,7 +152,8 @@ def test_an_interrupt_at_any_call_leaves_a_whole_trace(draft):
 
         def interrupt(frame, event, _, calls=calls, delay=delay):
             ours = frame.f_globals["__name__"].startswith("workbench.generation")
-            if ours and next(calls) == delay:
+            closing = frame.f_code.co_name == "<genexpr>"  # Python would swallow the interrupt.
+            if ours and not closing and next(calls) == delay:
                 raise KeyboardInterrupt
 
         before = sys.gettrace()

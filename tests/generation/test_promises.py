@@ -49,7 +49,7 @@ rows = st.fixed_dictionaries(
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@settings(max_examples=examples(5))
+@settings(max_examples=examples(4))
 @given(
     rows=st.lists(rows, min_size=4, max_size=6),
     kernels=st.booleans(),

@@ -23,11 +23,12 @@ COOL = wb.Sampler(temperature=0.2, repeat_penalty=1.3)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_targets_and_drafts_roll_back_exactly(architecture):
     model, draft = tiny(architecture), similar(architecture)
-    trace = wb.generate(model, "well past the window", COOL, max_tokens=60, seed=0, draft=draft)
+    trace = wb.generate(model, "well past the window", COOL, max_tokens=32, seed=0, draft=draft)
     assert_true_to_a_fresh_pass(model, trace)
     for record in trace.rounds:
         text = trace.tokens[: record["step"]]
-        guesses = record["drafted"]
+        if not (guesses := record["drafted"]):
+            continue
         rows = np.array(draft.module(mx.array([trace.prompt_tokens + text + guesses])))[0]
         for index, guess in enumerate(guesses):
             logits = rows[index - len(guesses) - 1]

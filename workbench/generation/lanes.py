@@ -79,7 +79,7 @@ class Lanes:
         lanes = [
             lane
             for lane in self.lanes
-            if lane.context.policy is None and not any(run.request.draft for run in lane.runs)
+            if lane.context.policy is None and not lane.runs[0].request.draft
         ]
         return lanes if len(lanes) > 1 and can_batch(self.model) else []
 
