@@ -29,7 +29,7 @@ def on_kernels(function, *arrays):
 
 
 def in_arena(x):
-    """A product with 1 that kernels compute, since they take up arithmetic only on their results."""
+    """Kernels take up arithmetic only on arrays that they hold already."""
     x.in_arena()
     return x * 1
 

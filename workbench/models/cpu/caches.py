@@ -10,7 +10,7 @@ from mlx_lm.models.cache import BatchKVCache, KVCache
 
 from workbench.models.cpu import attention
 from workbench.models.cpu.ops import contiguous_rows
-from workbench.models.cpu.program import ARENA, Constant, Recorder, Region
+from workbench.models.cpu.program import Constant, Recorder, Region
 from workbench.models.cpu.simd import LANES
 from workbench.models.cpu.symbols import (
     Opaque,
@@ -32,6 +32,7 @@ class History(Opaque):
     def __init__(self, slot: int, shape: tuple[int, ...], new: Region | None = None) -> None:
         super().__init__(slot, mx.array(0))
         self.form, self.new = (*shape[:2], shape[3]), new
+        self.added = 0 if new is None else shape[2]
 
 
 class CacheSymbol:
@@ -93,15 +94,21 @@ class CacheSymbol:
         return History(slot, keys.shape, new[0]), History(slot + 1, values.shape, new[1])
 
 
-def append_pending(cache: CacheSymbol) -> None:
-    """Record the update that was put off, if any. Kernels must have been flushed."""
-    if cache._pending:
-        keys, values = (region.reader() for region in cache._pending)
+def finish(recorder: Recorder, caches: list[CacheSymbol]) -> None:
+    """Flush the recorder, and record the updates that were put off."""
+    waiting = [cache for cache in caches if cache._pending]
+    readers = [[region.reader() for region in cache._pending] for cache in waiting]
 
-        def append(arena: np.ndarray, layer: Any) -> None:
+    def append(arena: np.ndarray, *layers: Any) -> None:
+        for layer, (keys, values) in zip(layers, readers, strict=True):
             layer.update_and_fetch(to_mlx(keys(arena)), to_mlx(values(arena)))
+        mx.eval([layer.state for layer in layers])
 
-        cache._recorder.step(append, ARENA, cache._slot)
+    regions = [region for cache in waiting for region in cache._pending]
+    if not waiting or not recorder.is_independent_of(regions):
+        recorder.flush()
+    if waiting:
+        recorder.flush(append, *[cache._slot for cache in waiting])
 
 
 def _kind_of_mask(mask: Any) -> Hashable:
@@ -129,8 +136,6 @@ def attend(
         return NotImplemented
     recorder = q.recorder
     if type(k) is Symbol and type(v) is Symbol and k.ndim == v.ndim == 4:
-        if k.shape[2] != v.shape[2]:
-            return NotImplemented
         nothing = recorder.step(lambda: None)
         k, v = (History(nothing, part.shape, contiguous_rows(part)) for part in (k, v))
     if type(k) is not History or type(v) is not History:
@@ -140,9 +145,7 @@ def attend(
         return NotImplemented
     if size % LANES or width % LANES or max(size, width) > attention.MAX_HEAD_SIZE:
         return NotImplemented
-    if (k.new is None) != (v.new is None) or (
-        k.new and k.new.layout.shape[2] != v.new.layout.shape[2]
-    ):
+    if k.added != v.added:
         return NotImplemented
     if sinks is not None and (type(sinks) is not mx.array or sinks.shape != (heads,)):
         return NotImplemented
@@ -156,7 +159,7 @@ def attend(
         kind = attention.NO_MASK if mask is None else attention.CAUSAL
     else:
         return NotImplemented
-    scores = rows, heads, length, 0 if k.new is None else k.new.layout.shape[2]
+    scores = rows, heads, length, k.added
     held = recorder.step(partial(_checked, k.form, v.form, scores), *reads, results=3)
     if sinks is not None:
         sinks = Constant(np.ascontiguousarray(constant(sinks.astype(mx.float32))))

@@ -25,6 +25,11 @@ def widened(array: mx.array) -> mx.array:
     return array
 
 
+def blank(kind: Any) -> Any:
+    """A module of this class with nothing in it, not even what `__init__` would make."""
+    return dict.__new__(kind)
+
+
 class _Layer(nn.Module):
     """Keeps its weight as stored. `_stock` is the layer as MLX would run it."""
 
@@ -104,7 +109,7 @@ def host_layer(module: nn.Module, is_head: bool) -> nn.Module | None:
         for name, item in module.items()
     }
     parts["weight"] = mx.contiguous(module["weight"])  # A copy only if it was transposed.
-    stock, layer = dict.__new__(type(module)), dict.__new__(_twin_class(type(module)))
+    stock, layer = blank(type(module)), blank(_twin_class(type(module)))
     for twin in (stock, layer):
         vars(twin).update(vars(module))
         dict.update(twin, parts)
@@ -135,6 +140,8 @@ def _matrix(layer: nn.Module) -> Matrix | None:
 
 def _kept(x: Any) -> Any:
     """The positions that the output head is wanted for."""
+    if state.recorder:  # Caches can then be updated while helpers start on the head.
+        state.recorder.flush()
     return x[:, max(x.shape[1] - max(state.keep, 1), 0) :] if x.ndim == 3 else x
 
 

@@ -9,7 +9,7 @@ from workbench.models.cpu.threads import THREADS
 
 _DEPTH = 768  # Floats of a row taken at a time, so that a tile's rows stay in the first cache.
 _BLOCK_FLOATS = 56 * 1024  # Of x in one task, to stay in the second cache.
-_TASK_WEIGHTS = 128 * 1024  # Enough that claiming a task and starting its reads cost little.
+_TASK_WEIGHTS = 256 * 1024  # Enough that claiming a task and starting its reads cost little.
 
 _PANEL = COLUMNS * _DEPTH
 

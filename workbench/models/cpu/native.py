@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
@@ -43,6 +44,11 @@ def compiled(function: Any, signature: Any, variant: object = "") -> Any:
 def kernel(function: Callable[[int, int], None], variant: object = "") -> Any:
     """`function(arguments, task)` compiled; programs call it by its `.address`."""
     return compiled(function, types.void(types.int64, types.int64), variant)
+
+
+def address_of(array: np.ndarray) -> int:
+    """Where `array` starts in memory."""
+    return array.__array_interface__["data"][0]
 
 
 def cpu_features() -> str:

@@ -1,8 +1,9 @@
 """The MLX operations that kernels can do. Each returns NotImplemented for cases they cannot."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from math import prod
 from typing import Any
 
@@ -15,6 +16,7 @@ from workbench.models.cpu.simd import Format
 from workbench.models.cpu.symbols import Opaque, Symbol, computed, constant
 
 _TASK_FLOATS = 8192
+_PAGE = 64  # Positions whose rotary angles are worked out together.
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def clip(x: Any, low: Any, high: Any) -> Any:
 def power(x: Any, exponent: Any) -> Any:
     if type(x) is not Symbol or type(exponent) is not int or exponent not in (2, 3):
         return NotImplemented
-    return x * x if exponent == 2 else x * x * x
+    return reduce(operator.mul, [x] * exponent)
 
 
 def norm(centre: bool, x: Any, weight: Any, bias: Any, eps: float) -> Any:
@@ -108,29 +110,35 @@ def rope(
     if type(offset) is Symbol and offset.shape not in ((), (1,), a.shape[:1]):
         return NotImplemented
     periods = None if freqs is None else np.asarray(constant(freqs), np.float32).tobytes()
-    find = partial(_turns, length, dims, base, scale, periods)
+    find = partial(_turns, (dims, base, scale, periods), length)
     if type(offset) is int:
         turns = recorder.step(partial(find, offset))
     elif type(offset) is Opaque:
         turns = recorder.step(find, offset.slot)
     else:
-        turns = recorder.step(lambda rows: find(tuple(np.asarray(rows).flat)), offset.in_mlx())
+        turns = recorder.step(lambda rows: find(*np.ravel(rows).tolist()), offset.in_mlx())
     operands = contiguous_rows(a), turns
     return _by_rows(recorder, rowwise.rotate(), a.shape, (dims, traditional), operands)
 
 
 @lru_cache(4)  # Layers ask for the same few in turn.
-def _turns(
-    length: int, dims: int, base: Any, scale: float, periods: bytes | None, offset: Any
+def _turns(settings: tuple[Any, ...], length: int, *offsets: int) -> np.ndarray:
+    """Cosines and sines [rows, 1, length, dims] of the positions from each offset."""
+    first, stop = min(offsets) // _PAGE * _PAGE, -(-(max(offsets) + length) // _PAGE) * _PAGE
+    positions = np.add.outer(offsets, np.arange(length))[:, None]
+    return _turn_table(*settings, first, stop)[positions - first]
+
+
+@lru_cache(8)
+def _turn_table(
+    dims: int, base: Any, scale: float, periods: bytes | None, first: int, stop: int
 ) -> np.ndarray:
-    """Cosines and sines, by having MLX rotate (1, 0), so that angles round as they do there."""
-    offsets = np.array(offset, np.int32).reshape(-1)
-    units = np.zeros((len(offsets), 1, length, dims), np.float32)
+    """MLX itself rotates (1, 0), so that the angles round exactly as they do there."""
+    units = np.zeros((1, stop - first, dims), np.float32)
     units[..., : dims // 2] = 1
     freqs = None if periods is None else mx.array(np.frombuffer(periods, np.float32))
-    settings = {"traditional": False, "base": base, "scale": scale, "freqs": freqs}
-    turned = mx.fast.rope(mx.array(units), dims, offset=mx.array(offsets), **settings)
-    return np.array(turned, order="C")
+    options = {"traditional": False, "base": base, "scale": scale, "freqs": freqs}
+    return np.array(mx.fast.rope(mx.array(units), dims, offset=first, **options)[0])
 
 
 def reshape(x: Any, *shape: Any) -> Any:
@@ -221,6 +229,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "rope": rope,
     "split": split,
     "square": lambda x: power(x, 2),
+    "stop_gradient": partial(_view, np.asarray),
     "transpose": partial(_view, np.ndarray.transpose),
     "getitem": index,
 }

@@ -8,13 +8,14 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.models.cpu import threads
-from workbench.models.cpu.native import NUMBERS, OPERAND_WORDS
+from workbench.models.cpu.native import NUMBERS, OPERAND_WORDS, address_of
 
 ARENA = 0  # The slot of the arena. Those of the program's inputs follow.
 
@@ -53,7 +54,7 @@ class Program:
     def finish(self, values: list[Any]) -> Any:
         """Run the steps and give the value of the last."""
         memory = np.empty(self.arena_bytes + 64, np.uint8)
-        values[ARENA] = memory[-_address(memory) % 64 :]
+        values[ARENA] = memory[-address_of(memory) % 64 :]
         for function, reads, writes, frees in self.steps:
             values[writes] = function(*[values[slot] for slot in reads])
             for slot in frees:  # MLX updates a cache in place only if nothing else holds it.
@@ -79,8 +80,8 @@ class Region(NamedTuple):
     start: int = 0
 
     def viewed(self, layout: np.ndarray, moved: bool = False) -> "Region":
-        """This memory as `layout`, a view of this layout that has `moved` if it starts elsewhere."""
-        shift = _address(layout) - _address(self.layout) if moved else 0
+        """This memory as `layout`, a view of this one, which has `moved` if it starts later."""
+        shift = address_of(layout) - address_of(self.layout) if moved else 0
         return Region(self.block, layout, self.start + shift)
 
     def reader(self) -> Callable[[np.ndarray], np.ndarray]:
@@ -97,7 +98,7 @@ class Constant:
     """An array that kernels read where it lies."""
 
     def __init__(self, array: np.ndarray) -> None:
-        self.array, self.operand = array, _describe(array, _address(array))
+        self.array, self.operand = array, _describe(array, address_of(array))
 
 
 # An int names the slot that will hold a NumPy array or None.
@@ -154,11 +155,21 @@ class Recorder:
         """Add a kernel call of `tasks` shares and about `work` multiplications."""
         self._calls.add(kernel.address, tasks, work, numbers, out, inputs)
 
-    def flush(self) -> None:
-        """Make the results of all calls so far available to later steps."""
-        if self._calls.schedule:
-            self.step(self._calls.runner(), ARENA, *self._calls.bound.values())
-            self._calls = _Calls()
+    def flush(self, meanwhile: Callable[..., None] | None = None, *reads: int) -> None:
+        """Make the results of all calls so far available to later steps.
+
+        `meanwhile` is a step that needs none of them, to run while helpers make a start.
+        """
+        calls, self._calls = self._calls, _Calls()
+        if calls.schedule:
+            self.step(calls.runner(meanwhile), ARENA, *calls.bound.values(), *reads)
+        elif meanwhile:
+            self.step(meanwhile, ARENA, *reads)
+
+    def is_independent_of(self, regions: list[Region]) -> bool:
+        """Whether the held calls neither write to `regions` nor read any slot, such as a cache."""
+        written = any(region.block.offset in self._calls.targets for region in regions)
+        return not written and not self._calls.bound
 
     def close(self) -> Program:
         """The program, whose value is that of the last step."""
@@ -174,6 +185,7 @@ class _Calls:
     def __init__(self) -> None:
         self.schedule: list[tuple[int, int, int, int, int]] = []
         self.bound: dict[int, int] = {}  # Offset in the arguments -> slot.
+        self.targets: set[int] = set()
         self._arguments = bytearray()
         self._in_arena: list[int] = []  # The words of the arguments that are arena offsets.
         self._constants: list[Constant] = []
@@ -196,6 +208,7 @@ class _Calls:
             self._barrier, self._read, self._written = self._tasks, set(), set()
         self._read |= reads
         self._written.add(target)
+        self.targets.add(target)
 
         code = self._arguments
         self.schedule.append((kernel, len(code), self._tasks, self._tasks + tasks, self._barrier))
@@ -214,24 +227,23 @@ class _Calls:
                     self.bound[len(code)] = argument
                 code += _ABSENT
 
-    def runner(self) -> Callable[..., None]:
+    def runner(self, meanwhile: Callable[..., None] | None) -> Callable[..., None]:
+        """The step: its values are the arena, those of `bound`, and any for `meanwhile`."""
         schedule, in_arena = np.array(self.schedule, np.int64), np.array(self._in_arena)
-        template, places, parallel = bytes(self._arguments), [*self.bound], self._work
+        template, places = bytes(self._arguments), list(self.bound)
+        parallel = self._work >= _PARALLEL_WORK
 
-        def run(arena: np.ndarray, *bound: Any, _alive: Any = self._constants) -> None:
+        def run(arena: np.ndarray, *values: Any, _alive: Any = self._constants) -> None:
             code = bytearray(template)
-            for place, array in zip(places, bound, strict=True):
+            for place, array in zip(places, values, strict=False):
                 if array is not None:
-                    _OPERAND.pack_into(code, place, _address(array), *array.shape, *array.strides)
+                    _OPERAND.pack_into(code, place, address_of(array), *array.shape, *array.strides)
             arguments = np.frombuffer(code, np.int64)
-            arguments[in_arena] += _address(arena)
-            threads.run(schedule, arguments, parallel >= _PARALLEL_WORK)
+            arguments[in_arena] += address_of(arena)
+            other_work = meanwhile and partial(meanwhile, arena, *values[len(places) :])
+            threads.run(schedule, arguments, parallel, other_work)
 
         return run
-
-
-def _address(array: np.ndarray) -> int:
-    return array.ctypes.data
 
 
 def _describe(array: np.ndarray, address: int) -> bytes:

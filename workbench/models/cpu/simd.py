@@ -162,7 +162,7 @@ def _read_levels(b: Any, bits: int, address: Any) -> Any:
 
 
 def _add_lanes(b: Any, *four: Any) -> Any:
-    """The totals of four vectors. Shuffles stay within groups of four lanes, where they are cheap."""
+    """The totals of four vectors. Shuffles are cheapest within groups of four lanes."""
 
     def fold(left: Any, right: Any, *patterns: list[int]) -> Any:
         groups = range(0, LANES, 4)

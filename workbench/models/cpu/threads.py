@@ -7,6 +7,7 @@ helpers, all cost speed at most. Helpers sleep between schedules.
 
 import platform
 import threading
+import time
 from collections.abc import Callable
 from functools import cache
 from queue import SimpleQueue
@@ -18,7 +19,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from workbench.models.cpu.native import compiled, emitted, words
+from workbench.models.cpu.native import address_of, compiled, emitted, words
 
 THREADS = min(numba.config.NUMBA_NUM_THREADS, 16)  # Memory is saturated well before that.
 
@@ -34,11 +35,19 @@ _I64 = ir.IntType(64)
 _jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
 
 
-def run(schedule: np.ndarray, arguments: np.ndarray, parallel: bool) -> None:
-    """Make every call of `schedule`, without holding the interpreter lock."""
+def run(
+    schedule: np.ndarray,
+    arguments: np.ndarray,
+    parallel: bool,
+    meanwhile: Callable[[], None] | None,
+) -> None:
+    """Make every call of `schedule`, without the interpreter lock.
+
+    Helpers make a start while this thread calls `meanwhile`.
+    """
     work = _worker().ctypes
     buffers = schedule, arguments, np.zeros(2 * _FINISHED, np.uint8)
-    addresses = [buffer.ctypes.data for buffer in buffers]
+    addresses = [address_of(buffer) for buffer in buffers]
 
     def help_out() -> None:  # Holds `buffers`, since a helper may arrive after the end.
         work(*addresses, buffers[0][-1, 3], False)
@@ -47,6 +56,9 @@ def run(schedule: np.ndarray, arguments: np.ndarray, parallel: bool) -> None:
         if parallel and _jobs.empty():
             for _ in _helpers():
                 _jobs.put(help_out)
+        if meanwhile:
+            time.sleep(0)  # A helper needs the interpreter lock to start.
+            meanwhile()
     finally:  # Even on an interrupt, since helpers may be using the caller's memory.
         work(*addresses, schedule[-1, 3], True)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from workbench.models.cpu.caches import CacheSymbol, History, append_pending, attend
+from workbench.models.cpu.caches import CacheSymbol, History, attend, finish
 from workbench.models.cpu.ops import OPERATIONS
 from workbench.models.cpu.program import ARENA, Program, Recorder
 from workbench.models.cpu.symbols import Opaque, Symbol, Untraceable, substitute
@@ -55,7 +55,7 @@ class Recordings:
         return self.run(function, args, kwargs)
 
 
-def _signature(value: Any, inputs: list[Any]) -> Hashable:
+def _signature(value: Any, inputs: list[Any]) -> Any:
     """All that a recording may depend on. What may vary between runs is added to `inputs`."""
     kind = type(value)
     if kind in _PLAIN:
@@ -100,9 +100,7 @@ def _record(
         state.recorder = recorder
         args, kwargs = substitute((args, kwargs), stand_in)
         result = function(*args, **kwargs)
-        recorder.flush()
-        for cache in caches:
-            append_pending(cache)
+        finish(recorder, caches)
         _record_result(recorder, result)
     except (Untraceable, TypeError, ValueError, AttributeError, IndexError):
         # Stand-ins raise these in code that expects more of them. A real fault will recur.

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from workbench.models.cpu.layers import host_layer, widened
+from workbench.models.cpu.layers import blank, host_layer, widened
 from workbench.models.cpu.namespace import Rebinder, is_library_code
 from workbench.models.cpu.symbols import Untraceable, substitute, to_mlx
 from workbench.models.cpu.tracing import Recordings, state
@@ -39,13 +39,13 @@ class Twins:
     def _module(self, module: nn.Module, name: str) -> nn.Module:
         kind = self._class(type(module))
         if kind is None:  # The user's own code runs as it is, on their own attributes.
-            twin = dict.__new__(type(module))
+            twin = blank(type(module))
             object.__setattr__(twin, "__dict__", vars(module))
             dict.update(twin, {key: self(item, key) for key, item in module.items()})
             return twin
         if (layer := host_layer(module, is_head=name == "lm_head")) is not None:
             return layer
-        twin = dict.__new__(kind)
+        twin = blank(kind)
         vars(twin).update({key: self._rebind(item) for key, item in vars(module).items()})
         dict.update(twin, {key: self(item, key) for key, item in module.items()})
         parts = _children(twin)
