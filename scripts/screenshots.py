@@ -89,7 +89,8 @@ def main(names: list[str]) -> None:
             lab.theme(shot.theme)
             output = lab.run(shot.code)
             shot.pose(lab, output)
-            lab.screenshot(output.locator(".wb, img").first, IMAGES / f"{shot.name}.png")
+            outermost = output.locator(".jupyter-widgets, .wb, img").first
+            lab.screenshot(outermost, IMAGES / f"{shot.name}.png")
             print(f"docs/images/{shot.name}.png")
 
 

@@ -1,8 +1,11 @@
 import os
 
 import pytest
+from playwright.sync_api import expect
 
-from tests.browser.lab import CHROMIUM, Lab
+from tests.browser.lab import CHROMIUM, PATIENCE, Lab
+
+expect.set_options(timeout=PATIENCE * 1000)
 
 
 @pytest.fixture(scope="session")

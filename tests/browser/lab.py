@@ -99,14 +99,14 @@ class Lab:
             self.page.goto(f"{url}/lab?token={token}")
             self.page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
             self.page.evaluate("jupyterapp.shell.collapseLeft()")
-            self.open(nbformat.v4.new_notebook())
+            self._open(nbformat.v4.new_notebook())
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error):
         self._stack.close()
 
-    def open(self, notebook, kernel=True):
+    def _open(self, notebook, kernel=True):
         """Show a notebook in a new tab. JupyterLab does not trust the outputs that it holds."""
         name = f"notebook-{len(list(self.folder.glob('*.ipynb')))}.ipynb"
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
@@ -117,13 +117,30 @@ class Lab:
                 const request = {path, factory: "Notebook", kernelPreference};
                 const panel = await jupyterapp.commands.execute("docmanager:open", request);
                 await panel.context.ready;
+                jupyterapp.shell.activateById(panel.id);
             }""",
             [name, preference],
+        )
+        self.page.wait_for_function(
+            "path => jupyterapp.shell.currentWidget?.context?.path === path", arg=name
         )
         if kernel:
             self.page.wait_for_function(
                 "jupyterapp.shell.currentWidget.sessionContext?.session?.kernel?.status === 'idle'"
             )
+
+    @contextmanager
+    def saved(self, notebook):
+        """Show a notebook with no kernel, then come back to the one that has it."""
+        home = self.page.evaluate("jupyterapp.shell.currentWidget.id")
+        self._open(notebook, kernel=False)
+        try:
+            yield
+        finally:
+            self.page.evaluate("id => jupyterapp.shell.activateById(id)", home)
+            self.page.wait_for_function("id => jupyterapp.shell.currentWidget.id === id", arg=home)
+            # JupyterLab itself throws this on opening a notebook that has no session.
+            self.errors[:] = [error for error in self.errors if "(reading 'kernel')" not in error]
 
     def run(self, code):
         """Run `code` in a new last cell and return its output area. An exception is raised here."""
@@ -141,7 +158,8 @@ class Lab:
 
     def output(self, index):
         """The output area of a cell of the notebook on show."""
-        cells = self.page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-Cell")
+        panel = self.page.evaluate("jupyterapp.shell.currentWidget.id")
+        cells = self.page.locator(f"[id='{panel}'] .jp-Cell")
         return cells.nth(index).locator(".jp-OutputArea-output")
 
     def value(self, expression):

@@ -201,3 +201,15 @@ def test_closing_frees_the_model_and_every_widget():
     model = weakref.ref(model)
     gc.collect()
     assert model() is None and set(registry) == before
+
+
+def test_a_stage_that_fails_late_in_the_scan_leaves_no_stale_verdict(tuner):
+    @wb.stage
+    def late(candidates, history):
+        return candidates.logits + 0 / (len(history.generated) - 35)
+
+    painted(tuner)
+    tuner.add_stage(late)
+    assert "ZeroDivisionError" in painted(tuner).verdict.html
+    tuner.remove_stage("late")
+    assert "as it stands" in painted(tuner).verdict.html

@@ -20,6 +20,7 @@ MARKS = {
     "thinking": "thinking",
     "tool_call": "tool call",
     "stop": "stop string",
+    "eos": "end token",
     "forced": "forced",
     "drafted": "drafted",
     "impossible": "the sampler could never draw it",
@@ -33,8 +34,9 @@ ENDINGS = {
     "context_limit": "reached the model's context limit",
     "scored": "scored text",
 }
+_BREAK = "<wbr>"
 # Real spaces and line breaks stay, so that the text wraps, copies and runs right to left.
-_WHITESPACE = str.maketrans({" ": "<wbr><i> </i>", "\n": "<u>↵</u>\n", "\t": "<u>⇥</u>"})
+_WHITESPACE = str.maketrans({" ": f"{_BREAK}<i> </i>", "\n": "<u>↵</u>\n", "\t": "<u>⇥</u>"})
 
 
 def pieces(trace: Trace, start: int = 0) -> Iterator[tuple[Step, str]]:
@@ -60,16 +62,15 @@ def marks_of(step: Step) -> list[str]:
     return [mark for mark in MARKS if holds.get(mark, step.segment == mark)]
 
 
-def spelled(text: str) -> Html:
-    """Text whose whitespace shows."""
-    return Html(theme.escape(theme.printable(text, keep="\n\t")).translate(_WHITESPACE))
-
-
-def span(step: Step, content: Html, *classes: str, style: str = "") -> Html:
+def span(step: Step, piece: str, *classes: str, tip: str | None = None, style: str = "") -> Html:
     """One token, coloured by surprise. The colour is inline, so it outlives Jupyter's sanitizer."""
+    spelled = theme.escape(theme.printable(piece, keep="\n\t")).translate(_WHITESPACE)
+    inner = Html(spelled.removeprefix(_BREAK))  # Inside, it would strand an edge of the box.
+    content = inner if tip is None else tag("span", inner, title=tip)
     names = " ".join(f"wb-{name}" for name in ("t", *marks_of(step), *classes))
     colour = theme.heat(step.surprise / FULL_SURPRISE)
-    return tag("span", content, cls=names, style=f"background-color:{colour}{style}")
+    token = tag("span", content, cls=names, style=f"background-color:{colour}{style}")
+    return Html(_BREAK * spelled.startswith(_BREAK) + token)
 
 
 def passage(spans: Iterable[Html]) -> Html:

@@ -57,7 +57,7 @@ def replay_html(replay: Replay) -> Html:
     """The old text, marked where the new sampler would leave it, and that step in full."""
     at = replay.diverges_at
     spans = [
-        text.span(step, text.spelled(piece), *["diverges"] * (step.index == at))
+        text.span(step, piece, *["diverges"] * (step.index == at))
         for step, piece in text.pieces(replay.trace)
     ]
     step = None if at is None else replay[at]
@@ -100,8 +100,7 @@ def _hoverable(step: Step, piece: str, peak: bool) -> Html:
         lines.append(f"{mark} {percent(raw):>6} {outcome:>10}  \u2068{theme.visible(label)}\u2069")
     widths = [rival.raw_prob for rival in rivals] + [0] * (_LINES - len(rivals))
     bars = ",".join(f"{width:.0%} 18px" for width in widths)
-    content = tag("span", text.spelled(piece), title="\n".join(lines))
-    return text.span(step, content, *["peak"] * peak, style=f";--bars:{bars}")
+    return text.span(step, piece, *["peak"] * peak, tip="\n".join(lines), style=f";--bars:{bars}")
 
 
 def _prompt(trace: Trace) -> Html:

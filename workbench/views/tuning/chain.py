@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
@@ -37,6 +37,8 @@ def button(label: str, help: str, press: Callable[[], object], *names: str) -> w
 
 class ChainEditor(widgets.VBox):
     """A block for each stage. It is rebuilt only when the chain's shape changes."""
+
+    children: Sequence[widgets.Widget]
 
     def __init__(self, tuner: Tuner, attempt: Attempt) -> None:
         super().__init__()

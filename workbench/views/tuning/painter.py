@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, WeakSet
 
-from workbench.errors import WorkbenchError
 from workbench.traces.replay import Replay, ReplayStep
 from workbench.traces.trace import Trace
 from workbench.views import step as step_view
@@ -15,7 +15,7 @@ from workbench.views import text, theme
 from workbench.views.tuning import panels
 from workbench.views.tuning.pane import Pane, TextPane
 from workbench.views.tuning.tree import parting
-from workbench.views.worker import Worker
+from workbench.views.worker import Worker, describe
 
 if TYPE_CHECKING:
     from workbench.sampling.sampler import Sampler
@@ -26,8 +26,8 @@ GLANCE = 24  # Steps to scan before the first paint, which settles most changes 
 STREAM_PAUSE = 0.05  # Seconds between pictures of a growing text, to leave the model the CPU.
 
 
-class Stale(Exception):
-    """A newer picture has been asked for."""
+class Stale(BaseException):
+    """A newer picture has been asked for. Like a cancellation, it is no error."""
 
 
 class Painter:
@@ -40,7 +40,7 @@ class Painter:
         self.side, self.side_a = Pane(act, "side"), Pane(act, "side")
         self.verdict, self.title = Pane(act, "verdict"), Pane(act, "title")
         self.candidates, self.funnel = Pane(act, "candidates"), Pane(act, "funnel")
-        self.tree, self.status = Pane(act, "tree"), Pane(act, "status")
+        self.tree = Pane(act, "tree")
         self.found: list[int] | None = None  # The tokens of a search.
         self.worker = Worker(on_error)
         self._tuner = tuner
@@ -65,10 +65,13 @@ class Painter:
         if trace is None:
             self.verdict.html = theme.muted("Write a prompt and press Generate.")
             return
-        try:
-            self._paint_all(trace, tuner.sampler, min(tuner.step, len(trace) - 1), pinned, stop)
-        except Stale:
-            return
+        index = min(tuner.step, len(trace) - 1)
+        with suppress(Stale):
+            try:
+                self._paint_all(trace, tuner.sampler, index, pinned, stop)
+            except Exception as error:  # A user's stage may raise anything.
+                self._paint_recorded(trace, index, describe(error))
+                self._paint_text(self.text, trace, stop)
         if tuner.busy:
             stop.wait(STREAM_PAUSE)
 
@@ -80,18 +83,11 @@ class Painter:
         pinned: Replay | None,
         stop: threading.Event,
     ) -> None:
-        try:
-            replay = self._replay("B", trace, sampler)
-            self._paint_step(replay, index, pinned, stop)
-            settled = _settle(replay, GLANCE)
-        except WorkbenchError as error:
-            self._paint_recorded(trace, index, error)
-            self._paint_text(self.text, trace, stop)
-            return
+        replay = self._replay("B", trace, sampler)
+        self._paint_step(replay, index, pinned, stop)
+        settled = _settle(replay, GLANCE)
         self._paint_verdict(replay, index, pinned, settled)
         self._paint_text(self.text, trace, stop)
-        self.tree.html = panels.tree(self._tuner.branches, trace)
-        self.status.html = panels.status(trace)
         if pinned is not None:
             self._paint_text(self.text_a, pinned.trace, stop)
         if not settled:
@@ -136,7 +132,7 @@ class Painter:
             self.side_a.html = panels.side("A", pinned)
             self.side.html = panels.side("B", replay, pinned.trace)
 
-    def _paint_recorded(self, trace: Trace, index: int, error: WorkbenchError) -> None:
+    def _paint_recorded(self, trace: Trace, index: int, error: str) -> None:
         """The setting cannot run here, so show the step as it was recorded, and say so."""
         self.verdict.html = theme.note(f"{error} Shown as recorded.", kind="error")
         self.text.marks = {"selected": index}
@@ -152,10 +148,12 @@ class Painter:
         if trace.transcript is None:
             self._unsegmented.add(trace)
         for step, piece in text.pieces(trace, len(spans)):
-            spans.append(text.span(step, text.spelled(piece)))
+            spans.append(text.span(step, piece))
             if stop.is_set():
                 break
         pane.show(spans)
+        if pane is self.text:
+            self.tree.html = panels.tree(self._tuner.branches, trace)
         _check(stop)
 
     def _replay(self, role: str, trace: Trace, sampler: Sampler) -> Replay:

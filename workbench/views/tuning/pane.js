@@ -8,7 +8,7 @@ export default {
       el.scrollTop = scrolled;
       if (action) el.querySelector(`[data-action="${action}"][data-value="${value}"]`)?.focus();
     };
-    el.addEventListener("click", async (event) => {
+    const press = async (event) => {
       const button = event.target.closest("[data-action]");
       if (!button) return;
       const { action, value } = button.dataset;
@@ -18,7 +18,10 @@ export default {
       // The clipboard is there only on https and localhost; elsewhere the selection has to do.
       await navigator.clipboard?.writeText(source.textContent);
       button.textContent = navigator.clipboard ? "Copied" : "Selected";
-    });
+    };
+    // A pane is redrawn while text streams in, so a button may not last from press to release.
+    el.addEventListener("mousedown", (event) => event.button === 0 && press(event));
+    el.addEventListener("click", (event) => event.detail === 0 && press(event)); // The keyboard.
     model.on("change:html", draw);
     draw();
   },

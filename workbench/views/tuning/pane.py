@@ -23,7 +23,10 @@ class Pane(anywidget.AnyWidget):
 
 
 class TextPane(Pane):
-    """Tokens. Marks move and tokens arrive without the text being sent or drawn again."""
+    """Tokens. Marks move and tokens arrive without the text being drawn again.
+
+    All of it is state, not messages, so a second view or a reloaded page shows the same.
+    """
 
     _esm = theme.asset("tuning/text.js")
     tail = traitlets.Unicode().tag(sync=True)  # The tokens after those in `html`.

@@ -48,7 +48,11 @@ def candidates(
         help = "Branch: write this token here and go on"
         return action("branch", token.id, help, label, cls="wb-chip") if live else label
 
-    table = step_view.candidates(ends, step_view.roles(now.old_token, now.token), chip)
+    badges = step_view.roles(now.old_token, now.token)
+    if pinned is not None and pinned.token != now.token:
+        badges[pinned.token] = theme.badge("A draws", theme.PURPLE)
+        badges[now.token] = theme.badge("B draws", theme.BLUE)
+    table = step_view.candidates(ends, badges, chip)
     return table if found is None else theme.join([table, theme.note(str(fates[0]))])
 
 
@@ -69,18 +73,13 @@ def step_title(trace: Trace, index: int, diverges_at: int | None) -> Html:
 def verdict(replay: Replay, at: int | None, live: bool) -> Html:
     """Where the text would first change, and what to do about it."""
     if at is None:
-        return muted("This setting writes the same text.")
+        return muted("This setting writes the text as it stands.")
     old, new = theme.token(replay[at].old_text), theme.token(replay[at].text, theme.RED)
     look = action("select", at, "Look at that step", f"step {at:,}", cls="wb-link")
     help = "Keep the text before that step, and write the rest with this setting"
     again = action("regenerate", at, help, "Regenerate from there", cls="wb-button wb-primary")
     sentence = tag("span", "The text would change at ", look, ": ", old, " → ", new)
     return theme.join([sentence, again if live else None], " ")
-
-
-def status(trace: Trace) -> Html:
-    """The length of the text and how it ended."""
-    return muted(f"{len(trace):,} tokens, {text.ending(trace)}")
 
 
 def side(name: str, replay: Replay, other: Trace | None = None) -> Html:
@@ -95,8 +94,8 @@ def side(name: str, replay: Replay, other: Trace | None = None) -> Html:
     return theme.join([theme.badge(name, theme.BLUE), line, remark], " ")
 
 
-def tree(branches: Sequence[Branch], current: Trace | None) -> Html:
-    """A row per branch: where it starts and ends, and how it begins."""
+def tree(branches: Sequence[Branch], current: Trace) -> Html:
+    """How the current text ended, then a row per branch: how it begins, and where it lies."""
     longest = max([1, *(len(branch.trace) for branch in branches)])
     rows = []
     for number, depth in depth_first(branches):
@@ -114,7 +113,8 @@ def tree(branches: Sequence[Branch], current: Trace | None) -> Html:
         help = f"{settings_line(trace.sampler)}; seed {trace.seed}; {len(trace):,} tokens"
         cls = "wb-branch wb-current" if trace is current else "wb-branch"
         rows.append(action("show", number, help, label, lane, cls=cls))
-    return theme.join([theme.heading("Branches"), *rows]) if rows else Html()
+    status = tag("span", f"{len(current):,} tokens, {text.ending(current)}", cls="wb-status")
+    return theme.join([theme.heading(theme.join(["Branches", status], " ")), *rows])
 
 
 def export(source: str, dropped: Mapping[str, str]) -> Html:

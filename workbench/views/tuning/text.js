@@ -6,8 +6,8 @@ export default {
     text.setAttribute("role", "group");
     text.setAttribute("aria-label", "Generated text. The arrow keys move between its tokens.");
     text.dataset.lmSuppressShortcuts = "true";
-    const tokens = text.children;
-    let settled = 0; // Tokens that came in `html`; the rest are the tail.
+    const tokens = text.getElementsByClassName("wb-t");
+    let shown = "";
     let marked = {}; // The element that has each class.
     let step = 0; // Ahead of the kernel's while a key is held.
     let awaited = null;
@@ -31,19 +31,19 @@ export default {
         if (token && name !== "diverges") reveal(token);
       }
     };
-    const drawTail = () => {
-      const following = text.scrollTop + text.clientHeight >= text.scrollHeight - 8;
-      const had = tokens.length;
-      while (tokens.length > settled) text.lastElementChild.remove();
-      text.insertAdjacentHTML("beforeend", model.get("tail"));
-      mark();
-      if (following && had && tokens.length > had) text.scrollTop = text.scrollHeight;
-    };
     const draw = () => {
-      text.innerHTML = model.get("html");
-      settled = tokens.length;
-      awaited = null;
-      drawTail();
+      const whole = model.get("html") + model.get("tail");
+      if (whole === shown) return;
+      if (shown && whole.startsWith(shown)) {
+        const following = text.scrollTop + text.clientHeight >= text.scrollHeight - 8;
+        text.insertAdjacentHTML("beforeend", whole.slice(shown.length));
+        if (following) text.scrollTop = text.scrollHeight;
+      } else {
+        text.innerHTML = whole;
+        awaited = null;
+      }
+      shown = whole;
+      mark();
     };
     const select = (index) => {
       if (!tokens.length || !("selected" in model.get("marks"))) return;
@@ -64,7 +64,7 @@ export default {
       select(step + moves[event.key]);
     });
     model.on("change:html", draw);
-    model.on("change:tail", drawTail);
+    model.on("change:tail", draw);
     model.on("change:marks", mark);
     draw();
   },

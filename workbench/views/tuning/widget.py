@@ -123,7 +123,7 @@ class TunerWidget(widgets.VBox):
             "button",
             "upload",
         )
-        self.upload.observe(lambda change: change.new and self._attempt(self._load_upload), "value")
+        self._on_choice(self.upload, self._load_upload)
         self.add = self._menu("add", "Add a stage to the chain", [], tuner.add_stage)
         formats = [(f"Copy as {name}", name) for name in EXPORTS]
         help = "Show the setting as Python or as an engine's preset"
@@ -150,9 +150,7 @@ class TunerWidget(widgets.VBox):
             _column("a", painter.side_a, painter.text_a),
             _column("b", painter.side, painter.text),
         )
-        under = _row(
-            "under", painter.verdict, painter.status, styled(widgets.HTML(text.key()), "key")
-        )
+        under = _row("under", painter.verdict, styled(widgets.HTML(text.key()), "key"))
         step = _column("step", _row("step-head", painter.title, self.search), painter.candidates)
         return _column(
             "right",
@@ -169,10 +167,17 @@ class TunerWidget(widgets.VBox):
         choose: Callable[[str], object],
     ) -> Any:
         menu = styled(widgets.Dropdown(options=list(options), tooltip=help), name)
-        menu.observe(
-            lambda change: change.new and self._attempt(lambda: choose(change.new)), "value"
-        )
+        self._on_choice(menu, choose)
         return menu
+
+    def _on_choice(self, control: widgets.Widget, choose: Callable[[Any], object]) -> None:
+        """Act on a control that is put back to empty after each use."""
+
+        def changed(change: Any) -> None:
+            if change.new:
+                self._attempt(lambda: choose(change.new))
+
+        control.observe(changed, "value")
 
     def _attempt(self, act: Callable[[], object]) -> None:
         """Do what a control asks. If that is refused, say why and put the controls back."""
@@ -213,8 +218,8 @@ class TunerWidget(widgets.VBox):
         self.preset.value = ""
         self._remarks = panels.warnings(self._tuner.load_preset(preset).lost, "not supported")
 
-    def _load_upload(self) -> None:
-        file, self.upload.value = self.upload.value[0], ()
+    def _load_upload(self, files: Any) -> None:
+        file, self.upload.value = files[0], ()
         source = bytes(file.content).decode(errors="replace")
         try:
             self._load(parse_preset(source, file.name))
