@@ -42,10 +42,10 @@ def inspectors() -> Iterator[Row]:
 
 
 def fidelity() -> Iterator[Row]:
-    model, tokens = wb.tiny("llama"), np.random.default_rng(0).integers(0, 256, 1000).tolist()
-    measure = partial(wb.cache_fidelity, model, policies=["window32+sinks4", "keynorm32"])
-    title = "Fidelity of two evicting policies, tiny Llama, 100 / 1,000 tokens"
-    yield scaling(title, partial(measure, tokens[:100]), partial(measure, tokens))
+    model, tokens = wb.tiny("llama"), np.random.default_rng(0).integers(0, 256, 500).tolist()
+    measure = partial(wb.cache_fidelity, model, policies=["window16+sinks4", "keynorm16"])
+    title = "Fidelity of two evicting policies, tiny Llama, 50 / 500 tokens"
+    yield scaling(title, partial(measure, tokens[:50]), partial(measure, tokens))
 
 
 def policies() -> Iterator[Row]:
