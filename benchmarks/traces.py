@@ -77,7 +77,7 @@ def run() -> Iterator[Row]:
     work = f"Replay of {len(trace)} steps, none diverging"
     yield Row(work, f"{took * 1e3:.0f} ms", "", "50 ms", took <= 0.05)
     took = seconds(lambda: trace.column("rank"))
-    yield Row(f"Ranks, alternatives and funnels of {len(trace)} steps", f"{took * 1e3:.0f} ms")
+    yield Row(f"Ranks, entropies and alternatives of {len(trace)} steps", f"{took * 1e3:.0f} ms")
 
     words = wb.Sampler(top_k=40).with_stage(
         wb.grammar(json_schema={"type": "string", "pattern": "^[a-z ]{9999}$"})
