@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.support import examples
@@ -85,6 +85,7 @@ def test_equal_values_give_no_false_certainty():
 
 
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=8), st.floats(0.001, 0.5))
+@example([0.03, 0.04], 0.05)
 def test_holm_rejects_what_the_step_down_procedure_does(p_values, alpha):
     waiting = sorted(p_values)
     while waiting and waiting[0] * len(waiting) <= alpha:
