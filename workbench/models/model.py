@@ -215,7 +215,7 @@ def _run_stock(
     logits = module(inputs, cache=cache)
     rows, length, width = logits.shape
     kept = logits[:, length - keep :].astype(mx.float32) if keep else mx.zeros((rows, 0, width))
-    mx.eval(kept, [layer.state for layer in cache or ()])
+    mx.eval(kept, [getattr(layer, "state", None) for layer in cache or ()])
     return np.array(kept)
 
 
