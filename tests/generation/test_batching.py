@@ -15,7 +15,7 @@ from tests.generation.support import (
     finish,
     tiny,
 )
-from workbench.caching.context import CHUNK
+from workbench.caching.tape import CHUNK
 
 
 def shapes_of(monkeypatch, model):

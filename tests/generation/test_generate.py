@@ -20,7 +20,7 @@ from tests.generation.support import (
     fail_when,
     tiny,
 )
-from workbench.caching.context import CHUNK
+from workbench.caching.tape import CHUNK
 
 SCHEMA = {
     "type": "object",

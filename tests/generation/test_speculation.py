@@ -14,7 +14,7 @@ from tests.generation.support import (
     similar,
     tiny,
 )
-from workbench.caching.context import CHUNK
+from workbench.caching.tape import CHUNK
 from workbench.models.tiny import ARCHITECTURES
 
 COOL = wb.Sampler(temperature=0.2, repeat_penalty=1.3)

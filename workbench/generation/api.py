@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
-from workbench.caching.context import CHUNK, Context
+from workbench.caching.context import Context
 from workbench.caching.prefix import PrefixCache
+from workbench.caching.tape import CHUNK
 from workbench.errors import WorkbenchError, suggestion
 from workbench.generation.batcher import MAX_BYTES, Batcher, check_model
 from workbench.generation.branching import branch_run

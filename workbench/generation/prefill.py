@@ -37,8 +37,9 @@ class Prefill:
         start = time.perf_counter()
         if self.context is None:
             self.context = self._resume(model, cache, previous)
-            boundaries = self._prompt.boundaries if self.context.needs_checkpoints else ()
-            self._chunks = self.context.prefill(self.tokens[len(self.context) :], boundaries)
+            held = len(self.context)
+            pins = self._prompt.boundaries_from(held) if self.context.needs_checkpoints else ()
+            self._chunks = self.context.prefill(self.tokens[held:], pins)
         before = len(self.context)
         read = next(self._chunks, before) - before
         if self.ready and cache is not None:
