@@ -35,7 +35,7 @@ class Ours:
         """Reach the first token's logits. With a reply, go on to its end and store it all."""
         prompt = self.model.encode(chat)
         context, reuse = self.cache.resume(self.model, prompt.tokens)
-        boundaries = prompt.boundaries if context.needs_checkpoints else ()
+        boundaries = prompt.boundaries_from(len(context)) if context.needs_checkpoints else ()
         list(context.prefill(prompt.tokens[reuse.reused :], boundaries))
         context.logits.argmax()
         if reply:

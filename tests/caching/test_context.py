@@ -117,7 +117,7 @@ def test_an_interrupt_at_any_line_leaves_a_good_context(kinds, action):
     }[action]
     for line in itertools.count():
         context = start.fork()
-        with interrupted(line, ["caching/context", "caching/checkpoints", "cache.py"]) as struck:
+        with interrupted(line, ["g/context.py", "tape.py", "checkpoints.py", "cache.py"]) as struck:
             act(context)
         tokens = context.tokens
         assert tokens in (IDS[:9], after)
@@ -232,6 +232,17 @@ def test_other_caches_equal_a_fresh_run_of_their_own(make_layer, method, tmp_pat
         np.testing.assert_allclose(step_through(each, IDS[11:14]), expected, atol=1e-4)
 
 
+def test_arrays_that_an_unknown_class_leaves_out_of_its_state_are_evaluated():
+    class Tallying(KVCache):
+        def update_and_fetch(self, keys, values):
+            self.tally = getattr(self, "tally", 0) + mx.array(keys.shape[2])
+            return super().update_and_fetch(keys, values)
+
+    context = filled(tiny("llama", kernels=False), 3, policy=policy_of(Tallying))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(context.cache[0].tally.item).result() == 3
+
+
 SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 DENSE = {"intermediate_size": 32, "num_key_value_heads": 2, "rope_theta": 1e4, "rms_norm_eps": 1e-5}
 LATENT = {"q_lora_rank": 16, "qk_rope_head_dim": 8, "n_routed_experts": 2, "num_experts_per_tok": 2}
@@ -246,6 +257,11 @@ OTHERS = {
         "attention_window_size": 6,
         "block_types": ["recurrent", "attention"],
     },
+    "plamo3": {
+        "head_dim": 16,
+        "window_size": 6,
+        "sliding_window_pattern": 2,
+    },  # Its mask is 7 wide.
     "deepseek_v32": LATENT | {"kv_lora_rank": 16, "qk_nope_head_dim": 8, "v_head_dim": 16},
     "deepseek_v41": LATENT | {"head_dim": 16, "sliding_window": 6, "o_groups": 1, "o_lora_rank": 8},
 }

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import pytest
+from mlx_lm.models.cache import RotatingKVCache
 
 import workbench as wb
 from tests.caching.toys import assert_holds, assert_invisible, processed, tiny, toy
@@ -95,6 +96,33 @@ def test_no_model_or_policy_is_served_anothers_state():
     assert not any(reuse.reused for reuse in reuses)
     assert ask(cache, wb.tiny("llama"), prompt).reused == 3
     assert ask(cache, tiny("llama"), prompt, policy="q4").reused >= 3
+
+
+def test_the_same_weights_with_another_window_share_nothing(tmp_path):
+    def with_window(size):
+        module = wb.tiny("llama").module
+        module.make_cache = lambda: [RotatingKVCache(size), RotatingKVCache(size)]
+        return wb.Model(module, kernels=False)
+
+    cache, narrow, wide = wb.PrefixCache(), with_window(3), with_window(30)
+    ask(cache, narrow, list(range(8)))
+    assert cache.resume(wide, range(9))[1].reason == "other_model"
+    cache.resume(narrow, range(8))[0].save(tmp_path / "narrow")
+    with pytest.raises(wb.WorkbenchError, match="classes or sizes"):
+        wb.load_context(wide, tmp_path / "narrow")
+
+
+def test_a_follow_up_renders_only_the_boundaries_ahead(monkeypatch):
+    model, renders = tiny("lfm2"), []
+    prompt = model.encode([{"role": role, "content": "Hi."} for role in ["user", "assistant"] * 9])
+    assert len(prompt.boundaries) >= 18
+    for start in range(0, len(prompt.tokens), 7):
+        assert prompt.boundaries_from(start) == tuple(b for b in prompt.boundaries if b >= start)
+    wrapper, render = type(model.tokenizer), model.tokenizer.apply_chat_template
+    counted = lambda _, *args, **options: renders.append(1) or render(*args, **options)  # noqa: E731
+    monkeypatch.setattr(wrapper, "apply_chat_template", counted)
+    prompt.boundaries_from(prompt.boundaries[-2])
+    assert 0 < len(renders) <= 3
 
 
 @pytest.mark.parametrize("kinds", [PLAIN, HYBRID], ids="+".join)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from workbench.caching.arrays import bytes_in, evaluated
-from workbench.caching.kinds import Cache, Layer, kind_of, layers_of, nested_like
+from workbench.caching.kinds import kind_of, layers_of, nested_like
+from workbench.caching.layer import Cache, Layer
 
 # Losing a pinned checkpoint counts as this many times worse than losing another in its place.
 _PIN_WEIGHT = 64

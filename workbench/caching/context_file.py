@@ -14,7 +14,8 @@ from safetensors import SafetensorError, safe_open
 from workbench.atomic import PathLike, atomic_path
 from workbench.caching.arrays import evaluated
 from workbench.caching.checkpoints import Checkpoint, thinned
-from workbench.caching.kinds import Cache, Layer, kind_of, layers_of, nested_like
+from workbench.caching.kinds import kind_of, layers_of, layout_of, nested_like
+from workbench.caching.layer import Cache, Layer
 from workbench.caching.lossy import as_policy
 from workbench.errors import WorkbenchError
 from workbench.models.model import Model
@@ -120,17 +121,18 @@ class ContextFile:
             return SavedContext(tokens, None)
         classes, layers, logits, checkpoints = body
         empty = make_cache()
-        if classes != [type(layer).__name__ for layer in layers_of(empty)]:
-            cause = "its layers are of other cache classes than this model makes"
-            raise self._refusal(cause, "Load it into the model that made it.")
 
         def load(dumps: list[Any]) -> list[Layer]:
             pairs = zip(layers_of(make_cache()), dumps, strict=True)
             return [new if d is None else kind_of(new).load(new, d) for new, d in pairs]
 
+        same_classes = classes == [type(layer).__name__ for layer in layers_of(empty)]
+        if not same_classes or layout_of(layers := load(layers)) != layout_of(empty):
+            cause = "its layers are of other cache classes or sizes than this model makes"
+            raise self._refusal(cause, "Load it into the model that made it.")
         return SavedContext(
             tokens,
-            nested_like(empty, load(layers)),
+            nested_like(empty, layers),
             None if logits is None else np.array(logits),
             [Checkpoint.of(load(dumps), at, pinned, None) for at, pinned, dumps in checkpoints],
         )

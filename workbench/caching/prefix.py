@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from workbench.caching.checkpoints import Checkpoint
 from workbench.caching.context import Context
 from workbench.caching.eviction import Eviction, as_eviction
-from workbench.caching.kinds import kind_of, layers_of, nested_like, with_rows
-from workbench.caching.prefix_store import Store
+from workbench.caching.kinds import kind_of, layers_of, layout_of, nested_like
+from workbench.caching.prefix_store import Key, Store
 from workbench.caching.radix import EXCERPT, Node, Owner, Tokens
 from workbench.caching.reuse import Event, NodeRecord, Reuse
+from workbench.caching.rows import with_rows
 from workbench.errors import WorkbenchError, whole_number
 from workbench.models.model import Model
 
@@ -70,7 +71,7 @@ class PrefixCache:
         Give the context the rest. It holds every token only if it knows their logits too.
         """
         context = Context(model, policy=policy)
-        prompt, key = tuple(model.check_tokens(tokens)), (model.fingerprint, context.policy_name)
+        prompt, key = tuple(model.check_tokens(tokens)), _key_of(context)
         with self._locked() as store:
             store.clock += 1
             path = store.path_to(store.roots.get(key) or Node(_owner_of(context)), prompt)
@@ -109,7 +110,7 @@ class PrefixCache:
         if not len(context):
             return
         layers, owner = layers_of(context.cache), _owner_of(context)
-        key = context.model.fingerprint, owner.policy
+        key = _key_of(context)
         offered = [] if owner.by_position else _worth_keeping(context)
         with self._locked() as store:
             store.clock += 1
@@ -166,6 +167,11 @@ def _byte_count(value: object) -> int:
     return whole_number("max_bytes", int(value) if is_whole_float else value)  # type: ignore[call-overload]
 
 
+def _key_of(context: Context) -> Key:
+    model = context.model.fingerprint, type(context.model.module)
+    return model, context.policy_name, layout_of(context.cache)
+
+
 def _owner_of(context: Context) -> Owner:
     by_position = all(kind_of(layer).by_position for layer in layers_of(context.cache))
     return Owner(context.model.name, context.policy_name, context.model.vocabulary, by_position)
@@ -202,9 +208,11 @@ def _best_start(path: list[Node], length: int) -> tuple[int, Checkpoint | None, 
     return (earlier[-1].position, earlier[-1], []) if earlier else (0, None, [])
 
 
-def _no_tree(store: Store, key: tuple[str, str | None]) -> str:
-    holders = {fingerprint for (fingerprint, _), root in store.roots.items() if root.children}
-    return "other_policy" if key[0] in holders else "other_model" if holders else "empty"
+def _no_tree(store: Store, key: Key) -> str:
+    held = [other for other, root in store.roots.items() if root.children]
+    if any(model == key[0] and policy != key[1] for model, policy, _ in held):
+        return "other_policy"
+    return "other_model" if held else "empty"
 
 
 def _explain(end: Node, prompt: Tokens, reused: int, reason: str | None) -> Reuse:

@@ -6,26 +6,29 @@ Every leaf can be resumed from, and only leaves are evicted. Room is made before
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from workbench.caching.arrays import bytes_in, evaluated
 from workbench.caching.checkpoints import Checkpoint, thinned
 from workbench.caching.eviction import Eviction
-from workbench.caching.kinds import Layer, rows_of
+from workbench.caching.layer import Layer
 from workbench.caching.radix import EXCERPT, Node, Tokens, descend
 from workbench.caching.reuse import Event
+from workbench.caching.rows import rows_of
 
 LOG_LENGTH = 1000
 
+Key = tuple[Hashable, str | None, Hashable]  # The model, the cache policy, the cache's layout.
+
 
 class Store:
-    """A tree for each (fingerprint, policy). The caller holds a lock."""
+    """A tree for each `Key`. The caller holds a lock."""
 
     def __init__(self, max_bytes: int, priority: Eviction) -> None:
         self.max_bytes = max_bytes
         self.priority = priority
-        self.roots: dict[tuple[str, str | None], Node] = {}
+        self.roots: dict[Key, Node] = {}
         self.log: deque[Event] = deque(maxlen=LOG_LENGTH)
         self.clock = 0
         self._serial = itertools.count()

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from workbench.caching.arrays import bytes_in, evaluated
 from workbench.caching.checkpoints import Checkpoint
 from workbench.caching.eviction import Usage
-from workbench.caching.kinds import Rows, cut_rows
+from workbench.caching.rows import Rows, cut_rows
 from workbench.sampling.vocabulary import Vocabulary
 
 Tokens = tuple[int, ...]

@@ -4,7 +4,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from jinja2 import TemplateError
@@ -28,11 +28,20 @@ class Prompt:
     tokens: list[int]
     in_thinking: bool = False
     find_boundaries: Callable[[], tuple[int, ...]] = field(default=tuple, repr=False, compare=False)
+    # For a chat, where each boundary costs a rendering: finds those from a token count on.
+    find_later: Callable[[int], tuple[int, ...]] | None = field(
+        default=None, repr=False, compare=False
+    )
 
     @cached_property
     def boundaries(self) -> tuple[int, ...]:
         """Ascending token counts that survive an edit of the following message, or a new turn."""
         return self.find_boundaries()
+
+    def boundaries_from(self, start: int) -> tuple[int, ...]:
+        """The boundaries that a context of `start` tokens has yet to pass."""
+        found = self.find_later(start) if self.find_later else self.boundaries
+        return tuple(count for count in found if count >= start)
 
 
 def opens_thinking(text: str, markers: Markers) -> bool:
@@ -86,7 +95,8 @@ def encode_chat(
             "This model's chat template ignores tools. Describe them in a system message."
         )
     tokens = encode_text(tokenizer, text, add_special_tokens=False)
-    return Prompt(tokens, in_thinking, lambda: _boundaries(tokenizer, chat, text, render))
+    find = partial(_boundaries, tokenizer, chat, text, render)
+    return Prompt(tokens, in_thinking, partial(find, 0), find)
 
 
 def _checked(message: object, index: int) -> dict[str, Any]:
@@ -107,20 +117,24 @@ def _boundaries(
     chat: list[dict[str, Any]],
     text: str,
     render: Callable[[list[dict[str, Any]]], str],
+    start: int,
 ) -> tuple[int, ...]:
-    """Render each likely future of the chat, and see how much of today's text it keeps."""
+    """Render likely futures of the chat, latest first, to see how much of its text each keeps."""
     if not tokenizer.is_fast:  # Only these report where each token lies in the text.
         return ()
-    edited = [k for k in range(len(chat)) if k < 2 or k >= len(chat) - _RECENT_BOUNDARIES]
-    futures = [[*chat[:k], chat[k] | {"content": _OTHER_TEXT}] for k in edited]
-    futures.append([*chat, *({"role": r, "content": _OTHER_TEXT} for r in ("assistant", "user"))])
     spans = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).offsets
-    ends = [end for _, end in spans]
-    counts = set()
-    for future in futures:
+
+    def kept(future: list[dict[str, Any]]) -> int:
         try:
-            kept = len(os.path.commonprefix([text, render(future)]))  # noqa: RUF071
+            length = len(os.path.commonprefix([text, render(future)]))  # noqa: RUF071
         except WorkbenchError:  # Templates may refuse a chat that ends on this role.
-            continue
-        counts.add(bisect_right(ends, kept))
+            return 0
+        return bisect_right(spans, length, key=lambda span: span[1])
+
+    counts = {kept([*chat, *({"role": r, "content": _OTHER_TEXT} for r in ("assistant", "user"))])}
+    for k in reversed(range(len(chat))):
+        if k < 2 or k >= len(chat) - _RECENT_BOUNDARIES:
+            counts.add(count := kept([*chat[:k], chat[k] | {"content": _OTHER_TEXT}]))
+            if 0 < count <= start:
+                break
     return tuple(sorted(counts - {0}))
