@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 SLICE = 8  # Steps of work between looks at whether anyone still wants it.
 GLANCE = 24  # Steps to scan before the first paint, which settles most changes in one.
+SCAN_PAUSE = 0.02  # Seconds before a long scan, in which the kernel's threads send the picture.
 STREAM_PAUSE = 0.05  # Seconds between pictures of a growing text, to leave the model the CPU.
 
 
@@ -91,6 +92,7 @@ class Painter:
         if pinned is not None:
             self._paint_text(self.text_a, pinned.trace, stop)
         if not settled:
+            stop.wait(SCAN_PAUSE)
             _scan(replay, stop)
             self._paint_verdict(replay, index, pinned, True)
         if pinned is not None:
