@@ -87,8 +87,8 @@ class Quantized(Plain):
 
     def floats(self, layer: Layer) -> tuple[mx.array, mx.array, str]:
         keys, values = (
-            mx.dequantize(*packed, group_size=layer.group_size, bits=layer.bits)
-            for packed in (layer.keys, layer.values)
+            mx.dequantize(packed, scales, biases, layer.group_size, layer.bits)
+            for packed, scales, biases in (layer.keys, layer.values)
         )
         return keys, values, f"{layer.bits}-bit"
 

@@ -57,11 +57,11 @@ class Node:
     @property
     def parent(self) -> "Node | None":
         """Held weakly: with no cycles, a dropped tree frees its memory at once."""
-        return self._parent and self._parent()
+        return self._parent() if self._parent else None
 
     @parent.setter
     def parent(self, node: "Node | None") -> None:
-        self._parent = node and weakref.ref(node)
+        self._parent = weakref.ref(node) if node else None
 
     @property
     def stop(self) -> int:
