@@ -91,7 +91,7 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of all that decides the logits: every weight, the architecture, the precision."""
-        weights: list[tuple[str, mx.array]] = sorted(tree_flatten(self.module.parameters()))
+        weights = sorted(dict(tree_flatten(self.module.parameters())).items())
         halves = any(weight.dtype in (mx.bfloat16, mx.float16) for _, weight in weights)
         digest = xxhash.xxh3_128(repr((self._arguments, halves and not self.kernels)).encode())
         for name, weight in weights:
@@ -126,7 +126,7 @@ class Model:
     def check_tokens(self, tokens: Iterable[int]) -> list[int]:
         """`tokens` as a new list of ints, if each is in the vocabulary."""
         if isinstance(tokens, np.ndarray | mx.array):
-            tokens = tokens.tolist()  # type: ignore[assignment]
+            tokens = tokens.tolist()
         if isinstance(tokens, str | bytes | Mapping) or not isinstance(tokens, Iterable):
             raise WorkbenchError(
                 f"Expected a list of token ids, not {tokens!r:.60}. For text, use "
