@@ -79,7 +79,9 @@ def test_only_the_steps_asked_for_are_run():
     replay[9]
     assert not replay.scan(3)
     assert (seen, replay.scanned) == ([9, 0, 1, 2], 3)
-    assert replay.scan(100)
+    seen.clear()
+    assert not replay.to_frame().conditional.any()
+    assert seen == list(range(12))
 
 
 def test_impossible_steps_are_those_that_the_sampler_cuts():

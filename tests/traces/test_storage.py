@@ -1,3 +1,5 @@
+import copy
+import gc
 import os
 import tracemalloc
 from pathlib import Path
@@ -13,7 +15,7 @@ import workbench as wb
 from tests.support import ROOT, examples
 from tests.traces.support import BYTES, SAMPLERS, fake_logits, go_on, odd_only, run
 from workbench.sampling.thinking import thinking_budget
-from workbench.traces import container
+from workbench.traces import container, rows
 
 FIXTURE = Path(__file__).parent / "fixtures" / "version-1.safetensors"
 FIELDS = ["prompt_tokens", "tokens", "text", "events", "seed", "meta", "vocabulary", "rounds"]
@@ -81,14 +83,54 @@ def test_a_users_stage_is_shown_but_never_run(path):
 def test_a_loaded_trace_outlives_its_file_and_holds_no_descriptor(path):
     trace = run(SAMPLERS[2])
     trace.save(path)
-    first = wb.load_trace(path, memory_budget=0)
+    first = wb.load_trace(path)
     before = len(os.listdir("/dev/fd"))
-    others = [wb.load_trace(path, memory_budget=0) for _ in range(20)]
+    others = [wb.load_trace(path) for _ in range(20)]
     assert len(os.listdir("/dev/fd")) <= before
     others[0].save(path)
     path.write_bytes(b"gone")
     assert_same(first, trace)
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_logits_past_the_budget_stay_in_their_file(path):
+    trace = run(SAMPLERS[2])
+    trace.save(path)
+    gc.collect()
+    stored, descriptors = rows.stored_bytes(), len(os.listdir("/dev/fd"))
+    first = wb.load_trace(path, memory_budget=0)
+    assert rows.stored_bytes() == stored
+    first.save(path)
+    second = wb.load_trace(path, memory_budget=0)
+    path.write_bytes(path.read_bytes()[::-1])
+    with pytest.raises(wb.WorkbenchError, match="has changed since it was opened"):
+        second.logits(0)
+    path.unlink()
+    assert_same(first, trace)
+    assert_same(copy.deepcopy(first), trace)
+    del first, second
+    gc.collect()
+    assert len(os.listdir("/dev/fd")) == descriptors
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_trace_opens_as_it_ran_where_arithmetic_differs(path, monkeypatch):
+    def skew(factor):
+        monkeypatch.setattr(
+            wb.Sampler, "step", lambda self, row, *rest: step(self, row * factor, *rest)
+        )
+
+    trace, step = run(SAMPLERS[2]), wb.Sampler.step
+    trace.save(path)
+    skew(np.float32(1 + 2e-7))
+    loaded = wb.load_trace(path)
+    assert loaded.replay(loaded.sampler).diverges_at is None
+    assert [step.explanation.token for step in loaded] == trace.tokens
+    skew(np.float32(-1))
+    assert_same(loaded := wb.load_trace(path), trace)
+    with pytest.warns(RuntimeWarning, match="Step 0 comes out otherwise") as caught:
+        assert all(step.explanation.token != step.token for step in loaded)
+    assert len(caught) == 1
 
 
 def test_long_traces_are_streamed(path):

@@ -102,14 +102,6 @@ def test_an_impure_stage_cannot_show_other_than_what_ran():
             ask()
 
 
-@pytest.mark.parametrize("change", [{"drawn": 0}, {"final_prob": 0.5}, {"survivors": (256, 4)}])
-def test_derived_numbers_are_checked_against_each_recorded_fact(change):
-    trace = run(wb.Sampler(top_k=3))
-    setattr(trace.tape.records[1], *next(iter(change.items())))
-    with pytest.raises(wb.WorkbenchError, match="Step 1 does not come out"):
-        trace.to_frame()
-
-
 def test_a_branch_shares_its_head_and_explains_each_step_by_its_own_sampler():
     parent = run(SAMPLERS[6])
     branch = go_on(parent.head(5, wb.Sampler(top_k=2)), 3)

@@ -1,4 +1,4 @@
-"""A safetensors file whose logits are streamed, and whose last four bytes are a checksum.
+"""A safetensors file whose logits are streamed, and whose last eight bytes are a checksum.
 
 The library writes only tensors that are whole in memory and reads through a mapping, and either
 would make gigabytes of logits resident. So it checks the layout and reads the small tensors, while
@@ -6,14 +6,15 @@ the logits, which come first, go through plain reads and writes.
 """
 
 import json
+import os
 import struct
-import zlib
+import weakref
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from xxhash import xxh3_64, xxh3_64_digest
 
 from workbench.atomic import PathLike, atomic_path
 from workbench.errors import WorkbenchError
@@ -33,26 +34,50 @@ def write(path: PathLike, arrays: Mapping[str, np.ndarray], rows: Sequence[Row])
         dtype = f"{array.dtype.kind.upper()}{array.itemsize * 8}"
         layout.append((name, dtype, list(array.shape), array.nbytes))
     offset = 0
-    for name, dtype, shape, size in [*layout, ("checksum", "U8", [4], 4)]:
+    for name, dtype, shape, size in [*layout, ("checksum", "U8", [8], 8)]:
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}
         offset += size
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
 
-    checksum = 0
     with atomic_path(path) as partial, partial.open("wb") as file:
-        for part in chain(
-            [struct.pack("<Q", len(text)), text],
-            (row.read().tobytes() for row in rows),
-            (array.tobytes() for array in small.values()),
-        ):
-            checksum = zlib.crc32(part, checksum)
-            file.write(part)
-        file.write(struct.pack("<I", checksum))
+        file.write(head := struct.pack("<Q", len(text)) + text)
+        checksum = xxh3_64(head)
+        for row in rows:
+            file.write(data := row.read().data)
+            checksum.update(xxh3_64_digest(data))
+        file.write(rest := b"".join(array.tobytes() for array in small.values()))
+        checksum.update(rest)
+        file.write(checksum.digest())
+
+
+class _Source:
+    """A file held open, so that it outlives being deleted or saved over."""
+
+    def __init__(self, path: PathLike, descriptor: int) -> None:
+        self.path = path
+        self.descriptor = os.dup(descriptor)
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+class _RowInFile(Row):
+    __slots__ = ("_digest", "_offset", "_source")
+
+    def __init__(self, source: _Source, offset: int, nbytes: int, digest: bytes) -> None:
+        self._source, self._offset, self.nbytes, self._digest = source, offset, nbytes, digest
+
+    def read(self) -> np.ndarray:
+        data = os.pread(self._source.descriptor, self.nbytes, self._offset)
+        if xxh3_64_digest(data) != self._digest:
+            raise WorkbenchError(
+                f"{self._source.path} has changed since it was opened, and its logits were too "
+                "large to copy. Open it again with wb.load_trace."
+            )
+        return np.frombuffer(data, np.float32)
 
 
 def read(path: PathLike, budget: int) -> tuple[dict[str, np.ndarray], list[Row]]:
-    """What `write` was given. The rows are copies, so the file is free to change afterwards."""
+    """What `write` was given. Logits of more than `budget` bytes stay in the file."""
     try:
         source = Path(path).expanduser()
         with source.open("rb") as file, safe_open(source, "np") as tensors:
@@ -61,14 +86,19 @@ def read(path: PathLike, budget: int) -> tuple[dict[str, np.ndarray], list[Row]]
             if count and not width:
                 raise ValueError("its logits are empty")
             prefix = file.read(8)
-            checksum = zlib.crc32(prefix + file.read(*struct.unpack("<Q", prefix)))
-            rows = []
+            checksum = xxh3_64(prefix + file.read(*struct.unpack("<Q", prefix)))
+            held = _Source(path, file.fileno()) if 4 * count * width > budget else None
+            rows: list[Row] = []
             for _ in range(count):
-                data = file.read(width * 4)
-                checksum = zlib.crc32(data, checksum)
-                rows.append(keep(np.frombuffer(data, np.float32), budget))
+                offset, data = file.tell(), file.read(4 * width)
+                checksum.update(digest := xxh3_64_digest(data))
+                if held:
+                    rows.append(_RowInFile(held, offset, len(data), digest))
+                else:
+                    rows.append(keep(np.frombuffer(data, np.float32), budget))
             rest = file.read()
-            if struct.pack("<I", zlib.crc32(rest[:-4], checksum)) != rest[-4:]:
+            checksum.update(rest[:-8])
+            if checksum.digest() != rest[-8:]:
                 raise ValueError("its checksum does not match")
             names = set(tensors.keys()) - {"logits", "checksum"}
             return {name: tensors.get_tensor(name) for name in names}, rows

@@ -42,14 +42,18 @@ class Replay:
 
     def scan(self, steps: int) -> bool:
         """Look at up to `steps` more steps. True once `diverges_at` is known."""
-        for index in range(
-            self.scanned, min(self.scanned + whole_number("steps", steps), len(self))
-        ):
-            if self._diverged or self[index].changed:
-                self._diverged = True
-                break
-            self.scanned = index + 1
-        return self._diverged or self.scanned == len(self)
+        end = min(self.scanned + whole_number("steps", steps), self._length)
+        while self.scanned < end and not self._diverged:
+            self._step(self.scanned)
+        return self._diverged or self.scanned == self._length
+
+    def _step(self, index: int) -> "ReplayStep":
+        """The first unscanned step moves the scan on, so reading in order draws each once."""
+        step = ReplayStep(self, index, self._player.draw(index))
+        if index == self.scanned:
+            self._diverged = step.changed
+            self.scanned = index + (not self._diverged)
+        return step
 
     @property
     def diverges_at(self) -> int | None:
@@ -75,11 +79,10 @@ class Replay:
         return self._length
 
     def __getitem__(self, index: int) -> "ReplayStep":
-        index = step_index(index, len(self))
-        return ReplayStep(self, index, self._player.draw(index))
+        return self._step(step_index(index, len(self)))
 
     def __iter__(self) -> Iterator["ReplayStep"]:
-        return (self[index] for index in range(len(self)))
+        return map(self._step, range(len(self)))
 
     def __repr__(self) -> str:
         at = self.diverges_at

@@ -9,6 +9,7 @@ import os
 import tempfile
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from typing import IO, Any
 
@@ -25,7 +26,7 @@ class _Shelf:
     def __init__(self) -> None:
         self.in_memory = 0
         self.on_disk = 0
-        self.latest: weakref.ref[Row] | None = None
+        self.latest: weakref.ref[_Copy] | None = None
         self._file: IO[bytes] | None = None
         self._end = 0
         self._free: defaultdict[int, list[int]] = defaultdict(list)  # Offsets, by size.
@@ -103,10 +104,24 @@ def _start_afresh() -> None:
 os.register_at_fork(after_in_child=_start_afresh)
 
 
-class Row:
-    """An immutable float32 vector, wherever it is kept. Make one with `keep`."""
+class Row(ABC):
+    """An immutable float32 vector, wherever it is kept."""
 
-    __slots__ = ("__weakref__", "_bytes", "_offset", "_shelf", "nbytes")
+    __slots__ = ("nbytes",)
+    nbytes: int
+
+    @abstractmethod
+    def read(self) -> np.ndarray:
+        """The values, read-only."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return keep, (self.read(),)
+
+
+class _Copy(Row):
+    """A row in memory or on the shelf."""
+
+    __slots__ = ("__weakref__", "_bytes", "_offset", "_shelf")
 
     def __init__(self, values: np.ndarray, budget: int) -> None:
         self.nbytes = values.nbytes
@@ -116,7 +131,6 @@ class Row:
         self._bytes = values.tobytes() if self._offset is None else None
 
     def read(self) -> np.ndarray:
-        """The values, read-only."""
         if self._offset is not None:
             return np.frombuffer(self._shelf.read(self.nbytes, self._offset), np.float32)
         assert self._bytes is not None
@@ -131,16 +145,13 @@ class Row:
         if hasattr(self, "_shelf"):  # Not so when the disk was full.
             self._shelf.release(self.nbytes, self._offset)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return keep, (self.read(),)
-
 
 def keep(logits: np.ndarray, budget: int = MEMORY_BUDGET) -> Row:
     """Store a row. Runs that share a forward pass offer the same row in turn, and share it."""
     values = np.ascontiguousarray(logits, np.float32)
     row = _shelf.latest() if _shelf.latest else None
     if row is None or not row.holds(values):
-        row = Row(values, budget)
+        row = _Copy(values, budget)
         _shelf.latest = weakref.ref(row)
     return row
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.sampling.draw import Draw
 from workbench.sampling.explanation import Explanation
-from workbench.traces.summary import Alternative, Level, Summary, funnel_of, summarize
+from workbench.traces.summary import Alternative, Level, Odds, Summary
 from workbench.traces.tape import Record
 
 if TYPE_CHECKING:
@@ -18,8 +18,7 @@ class Step:
     """One token. Entropy, surprise and distortion are in nats.
 
     `origin` is "sampled", "drafted" (sampled, and guessed by a draft), "forced" (the first token
-    of a branch) or "given" (scored text). `drawn` is what `sampler` drew in any case, and
-    `final_prob` is the token's probability under it, averaged over XTC's coin.
+    of a branch) or "given" (scored text). `drawn` is what `sampler` drew in any case.
     """
 
     def __init__(self, trace: "Trace", index: int) -> None:
@@ -31,8 +30,7 @@ class Step:
         self.origin = self._record.origin
         self.sampler = self._record.sampler
         self.seconds = self._record.seconds
-        self.final_prob = self._record.final_prob
-        self.survivors = self._record.survivors[-1]
+        self.survivors = self._record.survivors
 
     @property
     def text(self) -> str:
@@ -68,7 +66,7 @@ class Step:
     @property
     def surprise(self) -> float:
         """−ln of `raw_prob`."""
-        return (self._record.costs or self._summary.costs).surprise
+        return self._odds.surprise
 
     @property
     def raw_prob(self) -> float:
@@ -76,9 +74,14 @@ class Step:
         return math.exp(-self.surprise)
 
     @property
+    def final_prob(self) -> float:
+        """The token's probability under the sampler, averaged over XTC's coin."""
+        return self._odds.final_prob
+
+    @property
     def distortion(self) -> float:
         """KL(final ‖ raw): how far the sampler moved the distribution."""
-        return (self._record.costs or self._summary.costs).distortion
+        return self._odds.distortion
 
     @property
     def rank(self) -> int:
@@ -109,14 +112,23 @@ class Step:
     def funnel(self) -> tuple[Level, ...]:
         """What each stage did. Unlike `explanation`, it needs no user's code."""
         if self._record.funnel is None:
-            self._record.funnel = funnel_of(self._draw())
+            self._record.describe(self._draw(), funnel=True)
+        assert self._record.funnel is not None
         return self._record.funnel
 
     @property
     def _summary(self) -> Summary:
         if self._record.summary is None:
-            self._record.summary = summarize(self._draw(), self.token)
+            self._record.describe(self._draw(), funnel=False)
+        assert self._record.summary is not None
         return self._record.summary
+
+    @property
+    def _odds(self) -> Odds:
+        if self._record.odds is None:
+            self._record.describe(self._draw(), funnel=False)
+        assert self._record.odds is not None
+        return self._record.odds
 
     def _draw(self) -> Draw:
         return self.trace.player(self.sampler).draw(self.index)

@@ -13,18 +13,22 @@ from workbench.sampling.sampler import Sampler
 from workbench.sampling.vocabulary import Vocabulary
 from workbench.traces import container
 from workbench.traces.rows import MEMORY_BUDGET, Row
-from workbench.traces.summary import Costs, Level, Summary
+from workbench.traces.summary import Level, Odds, Summary
 from workbench.traces.tape import Record
 from workbench.traces.trace import Trace
 from workbench.traces.transcript import Event, Transcript
 
 _VOCABULARY = "vocabulary."
+_STEP = ("origin", "seconds", "seed", "drawn", "survivors", "odds", "summary", "funnel")
 
 
 def save_trace(trace: Trace, path: PathLike) -> None:
     """Write `trace` as it stands; one that is still running is saved up to here."""
     reason = trace.finish_reason  # Read first: if the run had ended, all the rest is final.
     records = trace.tape.records[:]
+    for index, record in enumerate(records):  # Stored, so that every machine shows what ran.
+        if record.row is not None and record.funnel is None:
+            record.describe(trace.player(record.sampler).draw(index), funnel=True)
     samplers = {id(sampler): sampler for sampler in (trace.sampler, *(r.sampler for r in records))}
     numbers = {key: number for number, key in enumerate(samplers)}
     description = {
@@ -50,7 +54,7 @@ def save_trace(trace: Trace, path: PathLike) -> None:
 
 
 def load_trace(path: PathLike, *, memory_budget: int = MEMORY_BUDGET) -> Trace:
-    """The trace that `Trace.save` wrote. It needs no model, and does not keep the file open."""
+    """The trace that `Trace.save` wrote. It needs no model."""
     arrays, rows = container.read(path, whole_number("memory_budget", memory_budget))
     try:
         return _rebuild(arrays, rows, memory_budget)
@@ -61,21 +65,7 @@ def load_trace(path: PathLike, *, memory_budget: int = MEMORY_BUDGET) -> Trace:
 
 
 def _describe(record: Record, sampler: int) -> dict[str, Any]:
-    step = {
-        "origin": record.origin,
-        "seconds": record.seconds,
-        "sampler": sampler,
-        "seed": record.seed,
-        "drawn": record.drawn,
-        "final_prob": record.final_prob,
-        "survivors": record.survivors,
-    }
-    # Only what cannot be worked out again from the file is stored.
-    if record.row is None:
-        return step | {"costs": record.costs}
-    if record.seal is not None:
-        return step | {"summary": record.summary, "funnel": record.funnel, "seal": record.seal}
-    return step
+    return {**{name: getattr(record, name) for name in _STEP}, "sampler": sampler}
 
 
 def _rebuild(arrays: dict[str, np.ndarray], rows: list[Row], budget: int) -> Trace:
@@ -89,9 +79,9 @@ def _rebuild(arrays: dict[str, np.ndarray], rows: list[Row], budget: int) -> Tra
     )
     remaining = rows[::-1]
     for token, step in zip(arrays["tokens"].tolist(), saved["steps"], strict=True):
-        step |= {"sampler": samplers[step["sampler"]], "survivors": tuple(step["survivors"])}
-        step |= {"costs": Costs(*step["costs"])} if "costs" in step else {"row": remaining.pop()}
-        if "summary" in step:
+        step |= {"sampler": samplers[step["sampler"]], "odds": Odds(*step["odds"])}
+        if step["summary"]:
+            step["row"] = remaining.pop()
             step["summary"] = Summary.from_json(step["summary"])
             step["funnel"] = tuple(Level(*level) for level in step["funnel"])
         trace.tape.records.append(Record(token, **step))

@@ -1,7 +1,7 @@
 """The numbers that describe one step, all read from one draw, in float64 and in nats."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,9 +34,11 @@ class Level(NamedTuple):
     entropy: float
 
 
-class Costs(NamedTuple):
-    """What every trace keeps: −ln p of the token under the model, and KL(final ‖ raw)."""
+class Odds(NamedTuple):
+    """What a trace has even without logits: the token's probability under the sampler, its −ln p
+    under the model, and KL(final ‖ raw)."""
 
+    final_prob: float
     surprise: float
     distortion: float
 
@@ -44,7 +46,6 @@ class Costs(NamedTuple):
 class Summary(NamedTuple):
     """What a step shows without running its sampler again."""
 
-    costs: Costs
     rank: int
     entropy: float
     final_entropy: float
@@ -54,55 +55,57 @@ class Summary(NamedTuple):
     @classmethod
     def from_json(cls, values: Sequence[Any]) -> "Summary":
         """A summary from the nested lists that JSON makes of it."""
-        costs, rank, entropy, final_entropy, forced_by, alternatives = values
+        rank, entropy, final_entropy, forced_by, alternatives = values
         others = tuple(Alternative(*fields) for fields in alternatives)
-        return cls(Costs(*costs), rank, entropy, final_entropy, forced_by, others)
+        return cls(rank, entropy, final_entropy, forced_by, others)
 
 
-def costs_of(draw: Draw, token: int) -> Costs:
-    """The surprise of `token`, and how far the sampler moved the distribution."""
-    return _costs(draw, token, _raw_logprobs(draw.path[0]))
+def odds_of(draw: Draw, token: int) -> Odds:
+    """The odds of a step at which `token` was written."""
+    return _odds(draw, token, *_normalizer(draw.path[0]))
 
 
-def summarize(draw: Draw, token: int) -> Summary:
-    """The summary of a step at which `token` was written."""
+def summarize(draw: Draw, token: int) -> tuple[Odds, Summary]:
+    """The odds and the summary of a step at which `token` was written."""
     raw, final = draw.path[0], draw.path[-1]
-    logprobs, label = _raw_logprobs(raw), draw.explain().label
+    (top, log_total), label = _normalizer(raw), draw.explain().label
     leaders = {*raw.ranked(ALTERNATIVES).tolist(), *final.ranked(ALTERNATIVES).tolist()}
     ids = np.array(sorted({*leaders, token, draw.token}))
     ids = ids[np.argsort(-raw.logits_of(ids), kind="stable")]
     # A removed token never returns, so the number of places that hold it names its remover.
     removers = ["logits", *(stage.name for stage in draw.stages), None]
     lasted = np.sum([candidates.positions(ids) >= 0 for candidates in draw.path], axis=0)
+    logprobs = raw.logits_of(ids) - top - log_total
     alternatives = tuple(
         Alternative(other, label(other), math.exp(logprob), draw.prob(other), removers[places])
-        for other, logprob, places in zip(ids.tolist(), logprobs(ids), lasted, strict=True)
+        for other, logprob, places in zip(ids.tolist(), logprobs, lasted, strict=True)
     )
     rank = 1 + int(np.count_nonzero(raw.scores > raw.scores.dtype.type(raw.logits_of(token))))
-    costs, forced_by = _costs(draw, token, logprobs), _forced_by(draw, token)
-    return Summary(costs, rank, raw.entropy, final.entropy, forced_by, alternatives)
+    summary = Summary(rank, raw.entropy, final.entropy, _forced_by(draw, token), alternatives)
+    return _odds(draw, token, top, log_total), summary
 
 
 def funnel_of(draw: Draw) -> tuple[Level, ...]:
-    """What each stage did. It costs a pass over the row for each, so it is no part of a summary."""
+    """What each stage did."""
     return tuple(
         Level(r.name, r.survivors, r.mass_removed, r.entropy_after) for r in draw.explain()
     )
 
 
-def _raw_logprobs(raw: Candidates) -> Callable[[Any], np.ndarray]:
-    """The log-probabilities of any tokens, for one pass over the row and no copy of it."""
+def _normalizer(raw: Candidates) -> tuple[float, float]:
+    """Two terms whose sum is ln Σ exp(logits), kept apart so that large logits lose no digits."""
     top = float(raw.scores.max())
-    log_total = math.log(kernels().total_weight(raw.scores, top, 1.0))
-    return lambda ids: raw.logits_of(ids) - top - log_total
+    return top, math.log(kernels().total_weight(raw.scores, top, 1.0))
 
 
-def _costs(draw: Draw, token: int, raw_logprobs: Callable[[Any], np.ndarray]) -> Costs:
-    surprise = abs(float(raw_logprobs(token)))
-    if draw.path[-1] is draw.path[0] and not draw.coins:
-        return Costs(surprise, 0.0)
-    log_ratio = np.log(np.maximum(draw.probs, 1e-300)) - raw_logprobs(draw.ids)
-    return Costs(surprise, max(float(np.einsum("i,i", draw.probs, log_ratio)), 0.0))
+def _odds(draw: Draw, token: int, top: float, log_total: float) -> Odds:
+    raw = draw.path[0]
+    surprise = abs(float(raw.logits_of(token)) - top - log_total)
+    if draw.path[-1] is raw and not draw.coins:
+        return Odds(draw.prob(token), surprise, 0.0)
+    log_ratio = np.log(np.maximum(draw.probs, 1e-300)) - (raw.logits_of(draw.ids) - top)
+    distortion = float(np.einsum("i,i", draw.probs, log_ratio)) + log_total
+    return Odds(draw.prob(token), surprise, max(distortion, 0.0))
 
 
 def _forced_by(draw: Draw, token: int) -> str | None:

@@ -45,10 +45,11 @@ def frame(steps: Sequence[Step]) -> "pd.DataFrame":
     import pandas as pd
 
     recorded = all(step.recorded for step in steps)
+    stages = _stage_columns(steps) if recorded else {}  # First: a funnel brings the rest with it.
     names = [name for name in _COLUMNS if recorded or name not in _NEED_LOGITS]
     columns: dict[str, Any] = {"step": np.arange(len(steps))}
     columns |= {name: column(steps, name) for name in names}
-    return pd.DataFrame(columns | (_stage_columns(steps) if recorded else {}))
+    return pd.DataFrame(columns | stages)
 
 
 def _stage_columns(steps: Sequence[Step]) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """What a run leaves at each step, and how a sampler is run over that again."""
 
 import math
+import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,14 +15,13 @@ from workbench.sampling.draw import Draw, State
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.vocabulary import Vocabulary
 from workbench.traces.rows import Row
-from workbench.traces.summary import Costs, Level, Summary
-
-ORIGINS = ("sampled", "drafted", "forced", "given")
+from workbench.traces.summary import Level, Odds, Summary, funnel_of, summarize
 
 
 @dataclass(slots=True)
 class Record:
-    """One step as it happened. Branches share it; only `summary` and `funnel` come later."""
+    """One step as it happened. Branches share it. The last three are filled in when first needed,
+    and a file holds them all."""
 
     token: int
     origin: str
@@ -29,22 +29,19 @@ class Record:
     sampler: Sampler
     seed: int
     drawn: int  # What the sampler drew, which a forced or given token replaced.
-    final_prob: float
-    survivors: tuple[int, ...]  # In the logits, then after each stage.
+    survivors: int
     row: Row | None = None
-    costs: Costs | None = None  # In place of the row.
+    seal: int | None = None
+    odds: Odds | None = None
     summary: Summary | None = None
     funnel: tuple[Level, ...] | None = None
-    seal: int | None = None
 
-    def agrees_with(self, draw: Draw) -> bool:
-        """Whether a new draw repeats the recorded one. Machines may differ in the last bits."""
-        return (
-            draw.token == self.drawn
-            and tuple(map(len, draw.path)) == self.survivors
-            and math.isclose(draw.prob(self.token), self.final_prob, rel_tol=1e-9, abs_tol=1e-300)
-            and self.seal in (None, seal_of(draw))
-        )
+    def describe(self, draw: Draw, funnel: bool) -> None:
+        """Fill in what is missing from the step's draw. A funnel costs a pass for each stage."""
+        if self.summary is None:
+            self.odds, self.summary = summarize(draw, self.token)
+        if funnel and self.funnel is None:
+            self.funnel = funnel_of(draw)
 
 
 def seal_of(draw: Draw) -> int | None:
@@ -86,12 +83,11 @@ class Player:
         self._tape = tape
         self._sampler = sampler
         # Mirostat's state depends on every earlier row of logits, so all its states are kept. Any
-        # other follows from the tokens, and only the next is kept, to make reading in order cheap.
+        # other follows from the tokens, and only the latest are kept, to make reading in order cheap.
         self._remembers = any(s.init and not isinstance(s, Constraint) for s in sampler.stages)
         self._states: dict[int, State] = {}
-        self._equals: dict[
-            int, bool
-        ] = {}  # By a sampler's id: comparing two costs as much as a draw.
+        self._warned = False
+        self._equals: dict[int, bool] = {}  # By id: comparing samplers costs as much as a draw.
 
     def state(self, index: int) -> State:
         """The sampler's state before step `index`, which may be one past the last."""
@@ -121,16 +117,38 @@ class Player:
     def draw(self, index: int) -> Draw:
         """The sampler's draw at a step. Where it made that step, the draw is checked against it."""
         record = self._tape.records[index]
-        draw = self._sampler.step(self._tape.logits(index), self.state(index), record.seed)
-        if self.made(record) and not record.agrees_with(draw):
+        state = self.state(index)
+        draw = self._sampler.step(self._tape.logits(index), state, record.seed)
+        if self.made(record):
+            self._check(index, record, draw)
+        following = draw.accept(record.token)
+        if self._remembers:
+            self._states[index + 1] = following
+        else:
+            self._states = {index: state, index + 1: following}
+        return draw
+
+    def _check(self, index: int, record: Record, draw: Draw) -> None:
+        """Speak up if the sampler that made a step does not repeat it.
+
+        Built-in stages are pure, so they differ only on another machine or in another release.
+        That must not lock anyone out of a trace, and last bits are not worth a word.
+        """
+        if record.seal is not None and record.seal != seal_of(draw):
             raise WorkbenchError(
                 f"Step {index} does not come out as it ran, so it cannot be shown again. A stage "
                 f"of {self._sampler!r} has changed, or depends on something other than its "
                 "arguments. Keep a stage's memory in init and accept, then generate again."
             )
-        following = draw.accept(record.token)
-        if self._remembers:
-            self._states[index + 1] = following
-        else:
-            self._states = {index + 1: following}
-        return draw
+        moved = record.odds is not None and not math.isclose(
+            draw.prob(record.token), record.odds.final_prob, rel_tol=1e-4, abs_tol=1e-12
+        )
+        if (moved or draw.token != record.drawn) and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"Step {index} comes out otherwise than where it was recorded: this machine or "
+                "release settles a near tie or a cut another way. The trace's own numbers are as "
+                "they ran; explanations and replays are worked out here.",
+                RuntimeWarning,
+                stacklevel=3,
+            )

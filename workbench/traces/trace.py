@@ -11,7 +11,7 @@ import numpy as np
 
 from workbench import __version__
 from workbench.atomic import PathLike
-from workbench.errors import WorkbenchError, one_of, whole_number
+from workbench.errors import WorkbenchError, whole_number
 from workbench.sampling.draw import Draw, State
 from workbench.sampling.grammar import grammar_broken, satisfies
 from workbench.sampling.sampler import Sampler
@@ -20,8 +20,8 @@ from workbench.traces import rows, table
 from workbench.traces.distance import total_variation
 from workbench.traces.replay import Replay, step_index
 from workbench.traces.step import Step
-from workbench.traces.summary import costs_of, funnel_of, summarize
-from workbench.traces.tape import ORIGINS, Player, Record, Tape, seal_of
+from workbench.traces.summary import odds_of
+from workbench.traces.tape import Player, Record, Tape, seal_of
 from workbench.traces.transcript import Event, Transcript
 
 if TYPE_CHECKING:
@@ -71,21 +71,20 @@ class Trace:
         self, logits: np.ndarray, draw: Draw, token: int, seconds: float, origin: str = "sampled"
     ) -> None:
         """Add the step at which `sampler` made `draw` from `logits`, and `token` was written."""
-        token, origin = int(token), one_of("origin", origin, ORIGINS)
         if origin == "forced" and grammar_broken(draw.accept(token)):
             raise WorkbenchError(
                 f"The grammar forbids {self.tape.label(token)!r} at step {len(self)}. "
                 "Choose a token that it allows."
             )
-        facts = draw.token, draw.prob(token), tuple(map(len, draw.path))
-        record = Record(token, origin, float(seconds), self.sampler, self.seed, *facts)
+        facts = self.sampler, self.seed, draw.token, len(draw.path[-1])
+        record = Record(int(token), origin, float(seconds), *facts)
         if self.record:
             record.row = rows.keep(logits, self.memory_budget)
             record.seal = seal_of(draw)
             if record.seal is not None:  # A user's stage may be gone or changed when asked later.
-                record.summary, record.funnel = summarize(draw, token), funnel_of(draw)
+                record.describe(draw, funnel=True)
         else:
-            record.costs = costs_of(draw, token)
+            record.odds = odds_of(draw, token)
         self.tape.records.append(record)
 
     def finish(self, reason: str, transcript: Transcript, error: str | None = None) -> None:
@@ -166,7 +165,7 @@ class Trace:
     @property
     def impossible(self) -> list[int]:
         """The steps whose forced or given token the sampler could not produce under any seed."""
-        return [index for index, record in enumerate(self.tape.records) if not record.final_prob]
+        return [step.index for step in self if step.token != step.drawn and not step.final_prob]
 
     def unrecorded(self) -> list[int]:
         """The steps whose logits were not kept."""
