@@ -13,6 +13,7 @@ import workbench as wb
 from tests.support import examples
 from tests.traces.support import BYTES, fake_logits, go_on, run, softmax
 from workbench.sampling import matcher
+from workbench.sampling.grammar import satisfies
 
 PIECES = [b"a", b"b", b"c", b"ab", b"ab", b"abc", b"ca", b"\xc3", b"\xa9", "é".encode(), b""]
 PIECES += [b"</", b"t>", b"t>a", b"t>z", b"bb", b"<eos>", b"aa"]
@@ -102,6 +103,54 @@ def test_output_validates_or_is_labelled_cut_short(schema, vocabulary, seed):
     assert trace.finish_reason == "max_tokens" or not trace.cut_short
     if not trace.cut_short:
         jsonschema.validate(json.loads(trace.text), schema)
+
+
+def accepts(text, **rule):
+    return satisfies([wb.grammar(**rule)], text)
+
+
+@pytest.mark.parametrize("form", [r"\{}", r"[\{}]", r"[^\{}]", r"[^]\{}]", r"[%]\{}?", r"\\?\{}"])
+@pytest.mark.parametrize("letter", "dDwWsS")
+def test_a_class_allows_nothing_that_python_would_reject(form, letter):
+    pattern = form.format(letter)
+    typed = {f"^{pattern}$": {"type": "null"}}
+    for text in "a7_ %\né٣²\u0301\u203f\x1c\x85\xa0\ufeff😀":
+        matches, quoted = bool(re.fullmatch(pattern, text)), json.dumps(text, ensure_ascii=False)
+        verdicts = {
+            accepts(text, regex=pattern),
+            accepts(quoted, json_schema={"pattern": f"^{pattern}$"}),
+            accepts(
+                f"{{{quoted}:null}}",
+                json_schema={"patternProperties": typed, "additionalProperties": False},
+            ),
+        }
+        assert verdicts <= {matches, False} if text not in "a7_ %" else verdicts == {matches}
+        if matches and text != "\ufeff":
+            assert not accepts(f"{{{quoted}:1}}", json_schema={"patternProperties": typed})
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"exclusiveMinimum": 0, "exclusiveMaximum": 0.5}, "0.49", "0"),
+        ({"minimum": -0.5, "exclusiveMaximum": 0}, "-0.001", "-0"),
+        ({"type": "integer", "exclusiveMinimum": 0}, "1", "0"),
+        ({"exclusiveMinimum": 1, "maximum": 2}, "1.5", "1." + "0" * 20 + "1"),
+        ({"exclusiveMinimum": -3, "exclusiveMaximum": -1.5}, "-2", "-1.5" + "0" * 20 + "1"),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-123456789", str(2**63)),
+        ({"type": "integer", "examples": [2**70]}, "1", "1.5"),
+        (
+            {"const": {"multipleOf": 0.5, "pattern": r"\W"}},
+            r'{"multipleOf":0.5,"pattern":"\\W"}',
+            "1",
+        ),
+        ({"properties": {"const": {"pattern": r"^\W$"}}}, '{"const":"%"}', '{"const":"é"}'),
+    ],
+)
+def test_a_schema_is_narrowed_only_where_validators_would_disagree(schema, good, bad):
+    validator = jsonschema.Draft202012Validator(schema)
+    for text, valid in ((good, True), (bad, False)):
+        assert accepts(text, json_schema=schema) == validator.is_valid(json.loads(text)) == valid
 
 
 def test_a_completed_grammar_ends_a_model_that_has_no_eos():
