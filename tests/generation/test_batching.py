@@ -112,6 +112,7 @@ def test_cancelling_at_each_phase_leaves_the_others_alone():
         assert_true_to_a_fresh_pass(model, run.trace)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_each_kind_of_failure_stays_on_its_row(monkeypatch):
     @wb.stage
     def breaks(candidates, history):
@@ -139,6 +140,18 @@ def test_each_kind_of_failure_stays_on_its_row(monkeypatch):
         assert trace.finish_reason == "error"
         assert cause in trace.error
     for trace in (traces[0], traces[6]):
+        assert_true_to_a_fresh_pass(model, trace)
+
+
+def test_a_fault_of_the_shared_pass_is_told_and_not_repeated(monkeypatch):
+    model = tiny()
+    shapes = shapes_of(monkeypatch, model)
+    fail_when(monkeypatch, model, lambda ids: len(ids) > 1 and len(shapes) > 4, MemoryError("full"))
+    with pytest.warns(RuntimeWarning, match="2 rows together raised MemoryError") as caught:
+        traces = wb.generate_batch(model, [wb.Request(text, WARM, max_tokens=9) for text in "ab"])
+    assert len(caught) == 1
+    assert shapes[2:] == [(2, 1)] * 3 + [(1, 3)] * 2 + [(1, 1)] * 10
+    for trace in traces:
         assert_true_to_a_fresh_pass(model, trace)
 
 

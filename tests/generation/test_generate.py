@@ -102,6 +102,7 @@ def test_a_bare_module_takes_token_ids():
         ({"seed": "x"}, "seed"),
         ({"stop": [""]}, "stop"),
         ({"stop": 3}, "stop"),
+        ({"stop": ["a", None]}, "stop"),
         ({"sampler": {"top_k": 2}}, "wb.Sampler"),
         ({"draft": "ngram"}, "lookup"),
         ({"think": "yes"}, "True or False"),

@@ -48,6 +48,7 @@ rows = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.usefixtures("cheap_drafts")
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @settings(max_examples=examples(4))
 @given(

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import examples
-from workbench.errors import WorkbenchError
 from workbench.generation.segments import Segmenter
 from workbench.sampling.vocabulary import Vocabulary
 from workbench.traces.transcript import Event, merged
@@ -90,7 +89,7 @@ def test_markers_inside_and_across_tokens_do_not_leak():
 
 
 def test_text_is_released_as_soon_as_it_is_certain():
-    segmenter = Segmenter(Vocabulary([b"a<t", b"o ", b"EN"]), markers(), stop="END")
+    segmenter = Segmenter(Vocabulary([b"a<t", b"o ", b"EN"]), markers(), stop=["END"])
     released = ["".join(event.text for event in segmenter.push(token)) for token in range(3)]
     assert released == ["a", "<to ", ""]
     assert segmenter.close() == [Event("text", "EN")]
@@ -136,14 +135,3 @@ def test_the_parser_gets_the_tools_to_type_its_arguments():
     text = "<tool_call><function=f><parameter=n>3</parameter></function></tool_call>"
     (event,) = run(text, parser="qwen3_coder", tools=tools).events
     assert event.call == {"name": "f", "arguments": {"n": 3}}
-
-
-@pytest.mark.parametrize("stop", ["", [""], [3], ["a", None], 3])
-def test_bad_stop_strings_are_refused(stop):
-    with pytest.raises(WorkbenchError, match="stop"):
-        run("a", stop=stop)
-
-
-def test_stop_strings_need_a_tokenizer():
-    with pytest.raises(WorkbenchError, match="no tokenizer"):
-        Segmenter(None, stop="a")

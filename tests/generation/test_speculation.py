@@ -21,6 +21,7 @@ COOL = wb.Sampler(temperature=0.2, repeat_penalty=1.3)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.usefixtures("cheap_drafts")
 def test_targets_and_drafts_roll_back_exactly(architecture):
     model, draft = tiny(architecture), similar(architecture)
     trace = wb.generate(model, "well past the window", COOL, max_tokens=32, seed=0, draft=draft)
@@ -42,7 +43,7 @@ def test_a_perfect_draft_is_always_accepted_at_any_temperature():
     report = wb.speculation_report(trace)
     assert (report.acceptance, report.drafted) == (1, report.accepted)
     assert report.bound == pytest.approx(1, abs=1e-3)
-    assert report.tokens_per_round > 4
+    assert report.tokens_per_round > 2
     assert list(trace.column("origin")).count("drafted") == report.accepted
     assert report.to_frame().tokens.sum() == 63
 
@@ -65,6 +66,13 @@ def test_a_poor_draft_is_soon_left_alone():
         trace = wb.generate(model, "abc", GREEDY, max_tokens=200, draft=draft)
     assert wb.speculation_report(trace).drafted < 30
     assert used.tokens < 235
+
+
+def test_a_costly_draft_is_kept_short_and_loses_little():
+    trace = wb.generate(tiny(), "abc", GREEDY, max_tokens=200, draft=similar("llama"))
+    report = wb.speculation_report(trace)
+    assert 0.3 < report.acceptance < 0.9
+    assert (len(report.rounds) + 0.8 * report.drafted) / len(trace) < 1.06
 
 
 def test_lookup_copies_from_the_prompt():

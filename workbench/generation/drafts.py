@@ -7,11 +7,16 @@ from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from mlx.utils import tree_reduce
 
 from workbench.caching.context import Context
 from workbench.errors import WorkbenchError
 from workbench.generation.run import Run
 from workbench.models.model import Model
+
+# Costs are estimated, not timed, so that a run makes the same rounds every time.
+_CHECK_COST = 0.1  # Of one more position in the target's pass.
+_HIGHEST_COST = 0.8  # A draft that is always right goes on, whatever its size.
 
 
 class Guess(NamedTuple):
@@ -23,9 +28,11 @@ class Guess(NamedTuple):
 
 
 class Drafter(Protocol):
-    """A source of guesses. `longest` is the most that a round should ask of it."""
+    """A source of guesses. `longest` is the most that a round should ask of it, and `cost` what
+    making and checking one guess takes, in plain steps of the target."""
 
     longest: int
+    cost: float
 
     def warm_up(self) -> bool:
         """Do one chunk of the work needed before the first guess. False once there is none."""
@@ -38,6 +45,7 @@ class LookupDrafter:
     """Guesses that the text goes on as it did after the latest copy of its last few tokens."""
 
     longest = 15
+    cost = _CHECK_COST
     _NGRAMS = (6, 3, 2)
 
     def __init__(self, run: Run) -> None:
@@ -69,9 +77,10 @@ class ModelDrafter:
 
     longest = 7
 
-    def __init__(self, run: Run, draft: Model, width: int) -> None:
+    def __init__(self, run: Run, draft: Model, target: Model) -> None:
+        self.cost = min(_weight_bytes(draft) / _weight_bytes(target) + _CHECK_COST, _HIGHEST_COST)
         self._run = run
-        self._width = width
+        self._width = target.vocab_size
         self._context = Context(draft)
         self._limit = draft.max_positions
         self._agreed = 0  # The context's first tokens, known to be the run's.
@@ -127,6 +136,11 @@ class ModelDrafter:
         return logits[: self._width]
 
 
+def _weight_bytes(model: Model) -> int:
+    """What a one-token pass has to read, which is what it waits for."""
+    return max(tree_reduce(lambda total, w: total + w.nbytes, model.module.parameters(), 0), 1)
+
+
 def check_draft(model: Model, draft: Model) -> None:
     """Refuse a draft whose token ids mean something else."""
     ours, theirs = model.vocabulary, draft.vocabulary
@@ -134,6 +148,8 @@ def check_draft(model: Model, draft: Model) -> None:
         if model.vocab_size == draft.vocab_size:
             return
         difference = f"they have {draft.vocab_size:,} and {model.vocab_size:,} tokens"
+    elif ours.pieces == theirs.pieces:
+        return
     else:
         pairs = enumerate(zip_longest(theirs.pieces, ours.pieces, fillvalue=b""))
         found = next(((token, a, b) for token, (a, b) in pairs if a != b), None)

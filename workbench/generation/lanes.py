@@ -6,6 +6,7 @@ Between steps, each lane's cache holds all of its tokens but the last, which was
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -45,6 +46,7 @@ class Lanes:
         self.lanes: list[Lane] = []
         self._retire = retire
         self._batch: CacheBatch | None = None
+        self._may_batch = True
 
     def join(self, runs: list[Run], context: Context, logits: np.ndarray, seconds: float) -> None:
         """Draw the first token of rows that take over a prefilled context."""
@@ -52,11 +54,12 @@ class Lanes:
 
     def step(self) -> None:
         """One forward pass for each lane, and the tokens that follow from it."""
-        together = self._batchable()
-        stepped = self._step_together(together) if together else []
-        if self._batch is not None and not together:
+        together, stepped = self._batchable(), []
+        if together:
+            stepped = self._step_together(together)
+        elif self._batch is not None:
             self._dissolve()
-        batched = set(together) if self._batch is not None else set()
+        batched = set(together)
         for lane in self.lanes:
             if lane not in batched:
                 stepped += self._step_alone(lane)
@@ -81,7 +84,7 @@ class Lanes:
             for lane in self.lanes
             if lane.context.policy is None and not lane.runs[0].request.draft
         ]
-        return lanes if len(lanes) > 1 and can_batch(self.model) else []
+        return lanes if len(lanes) > 1 and self._may_batch and can_batch(self.model) else []
 
     def _step_together(self, lanes: list[Lane]) -> list[Lane]:
         start = time.perf_counter()
@@ -89,17 +92,31 @@ class Lanes:
             lanes = self._seat(lanes)
             assert self._batch is not None
             logits = self.model.forward([[lane.token] for lane in lanes], self._batch.cache)[:, 0]
-        except Exception:
-            # The batch is torn, and the row to blame unknown. Each lane catches up alone.
-            self._batch = None
-            for lane in lanes:
-                lane.context, lane.slot = lane.context.fork(), None
-            return []
+        except Exception as error:
+            return self._recover(lanes, error)
         seconds = time.perf_counter() - start
         stepped = []
         for lane, row in zip(lanes, logits, strict=True):
             lane.length += 1
             stepped += self._draw(lane, row, seconds)
+        return stepped
+
+    def _recover(self, lanes: list[Lane], error: Exception) -> list[Lane]:
+        """The batch is torn, and the row to blame unknown. Each lane catches up alone."""
+        self._batch = None
+        runs, stepped = [run for lane in lanes for run in lane.runs], []
+        for lane in lanes:
+            lane.context, lane.slot = lane.context.fork(), None
+            stepped += self._step_alone(lane)
+        if all(run.exception is None for run in runs):  # Then the next would fail likewise.
+            self._may_batch = False
+            warnings.warn(
+                f"A pass of {len(lanes)} rows together raised {error!r}, though each runs alone. "
+                "The rest of this batch goes row by row: the same text, more slowly. If memory ran "
+                "out, lower max_bytes.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return stepped
 
     def _seat(self, lanes: list[Lane]) -> list[Lane]:

@@ -91,6 +91,8 @@ class Run:
         self.exception: Exception | None = None
         self.state: Any = None  # The sampler's, from `begin` until the run ends.
         self.last_token = trace[-1].token if len(trace) else -1
+        wanted = len(prompt.tokens) + request.max_tokens
+        self.longest = min(wanted, model.max_positions or wanted)  # That `tokens` may reach.
         self._model = model
         self._given = given
         self._segmenter = segmenter_after(model, request, prompt, trace.tokens)
@@ -124,12 +126,6 @@ class Run:
         return self.prompt.tokens + self.trace.tokens
 
     @property
-    def longest(self) -> int:
-        """The length that `tokens` may reach."""
-        wanted = len(self.prompt.tokens) + self.request.max_tokens
-        return min(wanted, self._model.max_positions or wanted)
-
-    @property
     def room(self) -> int:
         """How many more tokens the run may have."""
         return self.longest - len(self.prompt.tokens) - len(self.trace)
@@ -154,9 +150,9 @@ class Run:
         try:
             draw = self.trace.sampler.step(logits, self.state, self.trace.seed)
             token, origin = draw.token, "drafted" if draw.token == drafted else "sampled"
+            self.state = draw.accept(self._given)
             if self._given is not None:
                 token, origin, self._given = self._given, "forced", None
-            self.state = draw.accept(token)
             self.trace.append(logits, draw, token, seconds + time.perf_counter() - start, origin)
             self._announce(token)
         except Exception as error:  # A user's stage may raise anything.

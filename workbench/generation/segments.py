@@ -26,6 +26,8 @@ def scan(text: str, needles: Collection[str], final: bool) -> tuple[str, str | N
 
     With no match, the last part is the tail that more text could turn into one.
     """
+    if not any(needle[0] in text for needle in needles):  # Nearly every token.
+        return text, None, ""
     found = [(at + len(needle), at) for needle in needles if (at := text.find(needle)) >= 0]
     if found:
         end, start = min(found)
@@ -50,6 +52,8 @@ class StopFilter:
         """The text that is now known to come before any stop string."""
         if self.match is not None:
             return ""
+        if not self._stops:
+            return text
         before, self.match, self._held = scan(self._held + text, self._stops, final)
         return before
 
@@ -166,21 +170,18 @@ class Segmenter:
         vocabulary: Vocabulary | None,
         markers: "Markers | None" = None,
         *,
-        stop: str | Iterable[str] = (),
+        stop: Sequence[str] = (),
         in_thinking: bool = False,
         tools: Sequence[Any] | None = None,
     ) -> None:
-        stops = (stop,) if isinstance(stop, str) or not isinstance(stop, Iterable) else tuple(stop)
-        if not all(isinstance(string, str) and string for string in stops):
-            raise WorkbenchError(f"Each stop string must be non-empty text, not stop={stop!r}.")
-        if stops and vocabulary is None:
+        if stop and vocabulary is None:
             raise WorkbenchError(
                 f"stop={stop!r} needs text, and this model has no tokenizer. "
                 "Pass one to wb.Model, or leave stop out."
             )
         self._vocabulary = vocabulary
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stops = StopFilter(stops)
+        self._stops = StopFilter(stop)
         self._blocks = BlockSplitter(markers, in_thinking)
         self._calls = CallParser(
             markers.tool_parser if markers else None, tools, bool(markers and markers.tool_end)

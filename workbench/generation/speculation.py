@@ -17,8 +17,10 @@ from workbench.generation.run import Run
 from workbench.models.model import Model
 from workbench.sampling.draw import Draw
 
-_FIRST_LENGTH = 3  # Lengths are 1, 3, 7 or 15: each new shape of pass has a cost to set up.
-_LONGEST_REST = 16
+_LENGTHS = (1, 3, 7, 15)  # Few, since each new shape of pass has a cost to set up.
+_FADE = 0.85  # The weight that earlier guesses keep, after each draft.
+# What drafting may lose, in plain steps: so much at once, and so much more with each round.
+_CREDIT, _ALLOWANCE = 3.0, 0.04
 # The first rounds and one in so many draft nothing, so that the run times its own plain steps.
 _PLAIN_AT_FIRST, _PLAIN_EVERY = 3, 16
 
@@ -38,8 +40,8 @@ class Round(TypedDict):
 class Speculator:
     """Runs one row's rounds on its context.
 
-    Drafts grow while they are accepted and shrink when they are not. After misses in a row,
-    drafting rests for ever longer, so that a poor draft costs little.
+    Each draft has the length that pays best at its cost and the recent acceptance. Once drafting
+    has used up its credit it rests, so a poor or slow draft loses only a few per cent.
     """
 
     def __init__(self, run: Run, context: Context) -> None:
@@ -47,12 +49,13 @@ class Speculator:
         self._context = context
         draft = run.request.draft
         self._drafter: Drafter = (
-            ModelDrafter(run, draft, context.model.vocab_size)
+            ModelDrafter(run, draft, context.model)
             if isinstance(draft, Model)
             else LookupDrafter(run)
         )
-        self._length = _FIRST_LENGTH
-        self._rounds = self._misses = self._rest = 0
+        self._hits, self._misses = 2.0, 1.0  # A hopeful start.
+        self._rounds = 0
+        self._credit = _CREDIT
         self._warm_up_seconds = 0.0
 
     def step(self) -> None:
@@ -84,7 +87,15 @@ class Speculator:
 
     def _count(self) -> int:
         plain = self._rounds < _PLAIN_AT_FIRST or self._rounds % _PLAIN_EVERY == 0
-        return 0 if plain or self._rest else min(self._length, self._run.room - 1)
+        if plain or self._credit < 0:
+            return 0
+        lengths = (length for length in _LENGTHS if length <= self._drafter.longest)
+        return min(max(lengths, key=self._speedup), self._run.room - 1)
+
+    def _speedup(self, length: int) -> float:
+        """Expected tokens over the cost of a round: the formula of Leviathan et al. (2023)."""
+        acceptance = self._hits / (self._hits + self._misses)
+        return sum(acceptance**n for n in range(length + 1)) / (1 + length * self._drafter.cost)
 
     def _verify(self, guesses: list[Guess], record: Round, start: float) -> None:
         run, context = self._run, self._context
@@ -111,15 +122,11 @@ class Speculator:
 
     def _adapt(self, drafted: int, accepted: int) -> None:
         self._rounds += 1
-        if not drafted:
-            self._rest = max(self._rest - 1, 0)
-        elif accepted == drafted:
-            self._length, self._misses = min(2 * self._length + 1, self._drafter.longest), 0
-        else:
-            if accepted < drafted // 2:
-                self._length = max(self._length // 2, 1)
-            self._misses = 0 if accepted else self._misses + 1
-            self._rest = min(2**self._misses // 4, _LONGEST_REST)
+        saved = accepted - drafted * self._drafter.cost
+        self._credit = min(self._credit + saved + _ALLOWANCE, _CREDIT)
+        if drafted:
+            self._hits = _FADE * self._hits + accepted
+            self._misses = _FADE * self._misses + (accepted < drafted)
 
 
 def _overlap(draw: Draw, guess: Guess, width: int) -> float:

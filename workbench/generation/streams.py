@@ -52,6 +52,7 @@ class Stream:
 
     def result(self) -> Trace:
         """Run to the end and return the trace."""
+        self._run.listener = None  # Nobody will read the updates.
         try:
             deque(self, maxlen=0)
         except KeyboardInterrupt:
