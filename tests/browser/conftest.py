@@ -26,4 +26,5 @@ def lab(running_lab):
     running_lab.clear()
     running_lab.errors.clear()
     yield running_lab
+    running_lab.value("'tuner' in globals() and tuner.close()")  # A failed test may leave it busy.
     assert running_lab.errors == []

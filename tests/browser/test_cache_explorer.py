@@ -1,4 +1,5 @@
 import pytest
+from playwright.sync_api import expect
 
 pytestmark = pytest.mark.browser
 
@@ -15,8 +16,7 @@ def test_extend_fork_rewind_and_check(lab):
     press(output, "Type it")
     lab.until("len(explorer.context) == 14")
     ring = output.locator(".wb-slots").first.locator("small")
-    ring.get_by_text("13", exact=True).wait_for()
-    assert ring.all_inner_texts() == ["8", "9", "10", "11", "12", "13", "6", "7"]
+    expect(ring).to_have_text(["8", "9", "10", "11", "12", "13", "6", "7"])
     press(output, "Fork", "Rewind")
     output.get_by_text("Dropped 3 of 14 tokens").wait_for()
     assert lab.value("[len(context) for context in explorer.contexts]") == [14, 11]
@@ -31,12 +31,13 @@ def test_extend_fork_rewind_and_check(lab):
 
 def test_chat_turns_hit_and_the_budget_evicts(lab):
     output = lab.run("explorer = wb.explore_cache(wb.tiny('llama')); explorer")
-    output.get_by_role("tab", name="Prefix cache").click()
+    output.get_by_role("tab", name="Context").press("ArrowRight")
+    lab.page.keyboard.press("Enter")
     press(output, "Send", "New chat")
     output.get_by_label("Message").fill(AWKWARD)
     press(output, "Send")
     output.locator(".wb-log").get_by_text("hit", exact=True).wait_for()
-    assert output.locator(".wb-turns .wb-prose").first.inner_text() == AWKWARD
+    expect(output.locator(".wb-turns .wb-prose").first).to_have_text(AWKWARD)
     assert lab.page.evaluate("window.ran") is None
     output.locator(".noUi-handle").press("Home")
     output.locator(".wb-log").get_by_text("evict", exact=True).first.wait_for()

@@ -34,4 +34,4 @@ def test_from_a_cell_to_its_texts_to_the_tuner(lab):
     output.get_by_role("button", name="Open in tuner").last.click()
     lab.until("explorer.tuner is not None")
     assert lab.value("explorer.tuner.trace.tokens == results.to_frame().tokens[39]")
-    expect(output.get_by_role("button", name="Generate", exact=True)).to_be_visible()
+    expect(output.get_by_role("button", name="Generate", exact=True)).to_be_in_viewport()

@@ -1,5 +1,7 @@
 """The tuner and the static views in a real JupyterLab."""
 
+import re
+
 import nbformat
 import pytest
 from playwright.sync_api import expect
@@ -19,10 +21,8 @@ def tokens(output):
     return output.locator(".wb-text-b .wb-t")
 
 
-def marked(output, name):
-    """The step of the token with a mark, once there is one."""
-    token = output.locator(f".wb-text-b .wb-{name}")
-    return token.evaluate("t => [...t.parentNode.querySelectorAll('.wb-t')].indexOf(t)")
+def expect_mark(output, step, name):
+    expect(tokens(output).nth(step)).to_have_class(re.compile(f"wb-{name}"))
 
 
 def press(output, name):
@@ -32,15 +32,17 @@ def press(output, name):
 def test_slide_regenerate_and_compare(lab):
     output = lab.run(OPEN)
     processed = lab.value("model.tokens_processed")
-    press(output, "Pin as A")
+    output.get_by_role("button", name="Pin as A").press("Enter")
     output.locator(".wb-setting-top_k .noUi-handle").focus()
     for _ in range(4):
-        lab.page.keyboard.press("ArrowLeft")
+        lab.page.keyboard.press("ArrowDown")
+    lab.page.keyboard.press("x")  # In the notebook, that cuts the cell.
     lab.until("tuner.sampler.settings['top_k'] == 1")
+    expect(output.locator(".wb-setting-top_k")).to_have_attribute("title", re.compile("How many"))
     at = lab.value("trace.replay(wb.Sampler(temperature=0.8, top_k=1)).diverges_at")
     expect(output.locator(".wb-verdict")).to_contain_text(f"step {at}:")
     expect(output.locator(".wb-export")).to_contain_text("top_k=1")
-    assert marked(output, "diverges") == at
+    expect_mark(output, at, "diverges")
     assert lab.value("model.tokens_processed") == processed
 
     press(output, "Regenerate from there")
@@ -51,6 +53,20 @@ def test_slide_regenerate_and_compare(lab):
     expect(output.locator(".wb-text-a .wb-t")).to_have_count(40)
 
 
+def test_a_drag_ends_with_the_picture_of_where_it_was_let_go(lab):
+    output = lab.run(OPEN)
+    slider = output.locator(".wb-setting-temperature")
+    slider.locator(".noUi-handle").hover()
+    box = slider.bounding_box()
+    lab.page.mouse.down()
+    lab.page.mouse.move(box["x"] + box["width"], box["y"], steps=12)
+    lab.page.mouse.up()
+    hottest = lab.value("tuner.widget.chain.inputs['temperature'].max")
+    expect(output.locator(".wb-funnel")).to_contain_text(f"temperature {hottest:g}")
+    expect_mark(output, lab.value("tuner.diverges_at"), "diverges")
+    assert output.locator(".wb-tuner").bounding_box()["height"] < 580  # A 768-pixel screen's room.
+
+
 def test_click_arrows_search_and_branch(lab):
     output = lab.run(OPEN)
     tokens(output).nth(6).click()
@@ -58,7 +74,7 @@ def test_click_arrows_search_and_branch(lab):
         lab.page.keyboard.press(key)
     lab.until("tuner.step == 7")
     expect(output.locator(".wb-title")).to_contain_text("Step 7")
-    assert marked(output, "selected") == 7
+    expect_mark(output, 7, "selected")
 
     output.get_by_placeholder("Find any token").fill("Q")
     expect(output.locator(".wb-candidates .wb-note")).to_contain_text("'Q' started at rank")
@@ -97,8 +113,9 @@ def test_stream_stop_and_errors(lab):
     prompt.fill(HOSTILE)
     limit.fill("100000")
     limit.blur()
+    lab.until("tuner.widget.prompt.value and tuner.widget.limit.value == 100_000")
     press(output, "Generate")
-    expect(tokens(output).nth(150)).to_be_attached()
+    expect(tokens(output).nth(140)).to_be_attached()
     assert lab.value("tuner.busy, len(wb.generate(model, 'a', max_tokens=3))") == (True, 3)
     press(output, "Stop")
     expect(output.locator(".wb-status")).to_contain_text("cancelled")

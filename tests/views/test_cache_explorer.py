@@ -35,7 +35,7 @@ def test_buttons_act_in_order_on_a_fork_of_the_users_context():
     explorer = wb.explore_cache(mine)
     press(explorer, "Extend", "Checkpoint", "Fork", "Predict", "Rewind")
     assert mine.tokens == [65]
-    assert [bytes(c.tokens) for c in explorer.contexts] == [b"Athe quick fox ", b"Athe quick fo"]
+    assert [bytes(c.tokens) for c in explorer.contexts] == [b"A the quick fox", b"A the quick f"]
     assert control(explorer, "Fork no.").value == 2
     control(explorer, "Fork no.").value = 1
     press(explorer, "Check against a fresh pass")

@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
+from tests.support import ROOT
 from workbench.views import text, theme
+from workbench.views.sampler import differences
 from workbench.views.terminal import trace_text
 from workbench.views.trace import trace_page
 
@@ -74,6 +76,20 @@ def test_a_probability_reads_as_certain_only_when_it_is(share):
     assert bool(re.fullmatch(r"0(\.0+)?%", reading)) == (share == 0)
 
 
+def test_no_sheet_restyles_another_views_class():
+    """A notebook applies every output's sheet to all outputs, so a selector needs an own class."""
+    folder, owners = ROOT / "workbench" / "views", {}
+    for path in folder.rglob("*.css"):
+        sheet = theme.stylesheet(path.relative_to(folder).as_posix())
+        sheet = re.sub(r"\([^()]*\)", "()", sheet)  # Commas in :is() part no selectors.
+        for selectors in re.findall(r"([^{}]+){", sheet):
+            for selector in selectors.split(","):
+                if bare := re.fullmatch(r" ?\.(wb-[\w-]+)(::\w+)? ?", selector):
+                    owners.setdefault(bare[1], set()).add(path.name)
+    assert len(owners) > 50
+    assert {name: sheets for name, sheets in owners.items() if len(sheets) > 1} == {}
+
+
 def test_no_view_lets_a_prompt_or_its_text_become_markup(model):
     scored = wb.score(model, HOSTILE, HOSTILE, SAMPLER)
     views = [scored, scored[0], scored[9].explanation, scored.replay(wb.Sampler(top_k=1))]
@@ -126,6 +142,26 @@ def test_a_replay_marks_its_divergence(trace):
     assert shown(replay).tokens_with("diverges") == [replay.diverges_at]
     assert "conditional on the old text" in shown(replay).text
     assert shown(trace.replay(SAMPLER)).tokens_with("diverges") == []
+
+
+def test_a_replay_of_scored_text_marks_what_the_new_sampler_rules_out(model):
+    scored = wb.score(model, "a", "hello there", wb.Sampler(top_k=1))
+    replay = scored.replay(wb.Sampler(top_k=100))
+    assert shown(replay).tokens_with("impossible") == replay.impossible != scored.impossible
+    assert f"never draw {len(replay.impossible)} of" in shown(replay).text
+
+
+@pytest.mark.parametrize(
+    ("other", "said"),
+    [
+        (SAMPLER.replace(top_p=0.5), "top_p 0.5"),
+        (SAMPLER.replace(top_k=None), "no top_k"),
+        (SAMPLER.with_engine("llama.cpp"), "llama.cpp"),
+        (SAMPLER.with_stages(["top_k", "top_p", "temperature"]), "top_k → top_p → temperature"),
+    ],
+)
+def test_a_comparison_names_what_differs(other, said):
+    assert differences(other, SAMPLER) == said
 
 
 def test_a_step_names_the_stage_that_removed_a_token(model):

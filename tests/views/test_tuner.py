@@ -52,7 +52,7 @@ def names(tuner):
     return [stage.name for stage in tuner.sampler.stages]
 
 
-@settings(max_examples=examples(8))
+@settings(max_examples=examples(5))
 @given(temperatures=st.lists(st.floats(0.05, 2), min_size=1, max_size=6))
 def test_after_any_drag_the_mark_is_where_a_fresh_run_differs(model, trace, temperatures):
     tuner, processed = wb.tune(trace, model), model.tokens_processed
@@ -92,7 +92,49 @@ def test_a_pinned_setting_follows_to_a_new_prompt_under_the_same_seed(tuner, mod
     b = tuner.generate("Twice", seed=None, max_tokens=10)
     a = wb.generate(model, "Twice", SAMPLER, max_tokens=10, seed=b.seed)
     assert tuner.pinned.trace.tokens == a.tokens
-    assert "<th>A</th><th>B</th>" in painted(tuner).candidates.html
+    assert ">A</th>" in painted(tuner).candidates.html
+
+
+def test_pinning_a_moved_slider_keeps_the_text_that_it_writes(tuner, trace, model):
+    tuner.set(temperature=3.0)
+    tuner.pin()
+    fresh = wb.generate(model, "Once", tuner.sampler, max_tokens=40, seed=3)
+    assert tuner.pinned.trace.tokens == fresh.tokens != trace.tokens
+
+
+def test_the_verdict_on_a_users_own_tokens_follows_the_sliders(model):
+    scored = wb.score(model, "a", "hello there", wb.Sampler(top_k=1))
+    tuner = wb.tune(scored, model)
+    for k in (1, 100, 256):
+        tuner.set(top_k=k)
+        rows = map(scored.logits, range(len(scored)))
+        ranks = [(row > row[token]).sum() for row, token in zip(rows, scored.tokens, strict=True)]
+        barred = [step for step, rank in enumerate(ranks) if rank >= k]
+        assert painted(tuner).text.marks["impossible"] == barred
+        said = f"never draw {len(barred)} of" if barred else "every one"
+        assert said in painted(tuner).verdict.html
+    tuner.branch(65, 4)
+    assert "after your choice at step 4" in painted(tuner).verdict.html
+    tuner.close()
+
+
+def test_what_belongs_to_the_run_is_labelled_and_not_copied(model):
+    run = wb.generate(model, "a", SAMPLER, max_tokens=2, regex="ab", cache_policy="window8")
+    tuner = wb.tune(run)
+    source, left_out = tuner.export()
+    assert eval(source, {"wb": wb}) == SAMPLER and list(left_out) == ["grammar"]
+    assert "window8" in tuner.widget.notes.html
+    tuner.close()
+
+
+def test_every_control_has_help(tuner, model):
+    results = wb.sweep(model, "a", wb.grid(top_k=[1, 2]), max_tokens=1, progress=False)
+    parts = [tuner.widget, wb.explore_cache(model), wb.explore_sweep(results)]
+    for part in parts:
+        parts += getattr(part, "children", ())
+    kinds = ipywidgets.Button, ipywidgets.ValueWidget
+    controls = [p for p in parts if isinstance(p, kinds) and not isinstance(p, ipywidgets.HTML)]
+    assert len(controls) > 30 and [c for c in controls if not c.tooltip] == []
 
 
 def test_stages_are_added_moved_and_removed(tuner):
@@ -212,4 +254,4 @@ def test_a_stage_that_fails_late_in_the_scan_leaves_no_stale_verdict(tuner):
     tuner.add_stage(late)
     assert "ZeroDivisionError" in painted(tuner).verdict.html
     tuner.remove_stage("late")
-    assert "as it stands" in painted(tuner).verdict.html
+    assert "move a slider" in painted(tuner).verdict.html

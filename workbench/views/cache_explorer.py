@@ -18,12 +18,14 @@ from workbench.models.model import Model
 from workbench.models.tiny import tiny
 from workbench.views import theme
 from workbench.views.cache_norms import diff_parts
-from workbench.views.cache_panels import STYLE, chat_html, context_html, outcome_html, panel
+from workbench.views.cache_panels import chat_html, context_html, outcome_html, panel
+from workbench.views.caches import CSS
 from workbench.views.cells import close_all, close_on_rerun
+from workbench.views.controls import button, frame, row
 from workbench.views.prefix_tree import prefix_parts
 from workbench.views.worker import Job, Worker
 
-_MAIN = {"button_style": "primary"}
+_CSS = CSS + theme.stylesheet("cache_explorer.css")
 
 
 class _Tab(widgets.VBox):
@@ -32,14 +34,14 @@ class _Tab(widgets.VBox):
     def __init__(self, *rows: list[widgets.Widget]) -> None:
         self.worker = Worker(self._show_error, self._on_idle)
         self.outcome, self.view = widgets.HTML(), widgets.HTML()
-        self._stop = _button("Stop", "Stop within a token or a prefill chunk", self.stop)
-        boxes = [widgets.HBox(row) for row in (*rows[:-1], [*rows[-1], self._stop])]
+        self._stop = button("Stop", "Stop within a token or a prefill chunk", self.stop)
+        boxes = [row("controls", *each) for each in (*rows[:-1], [*rows[-1], self._stop])]
         super().__init__([*boxes, self.outcome, self.view])
         self._on_idle()
 
-    def job_button(self, label: str, hint: str, make: Callable[[], Job], **style: Any) -> Any:
+    def job_button(self, label: str, hint: str, make: Callable[[], Job], *names: str) -> Any:
         """`make` reads the controls at the click; the job that it returns may run later."""
-        return _button(label, hint, lambda: self.run(make()), **style)
+        return button(label, hint, lambda: self.run(make()), *names)
 
     def run(self, job: Job) -> None:
         self._stop.disabled = False
@@ -64,13 +66,17 @@ class _ContextTab(_Tab):
         self.contexts, self.context = [context], context
         self._read = context.model.tokenizer is not None
         hint = "Text to append" if self._read else "Token ids to append, with spaces between"
-        text = _text("Text", "the quick fox " if self._read else "1 2 3", hint)
+        text = _text("Text", " the quick fox" if self._read else "1 2 3", hint)
         count = widgets.IntText(3, description="Tokens", tooltip="How many tokens to rewind")
-        self._forks = widgets.Dropdown(options=[1], description="Fork no.", tooltip="The one shown")
+        self._forks = widgets.Dropdown(
+            options=[1], description="Fork no.", tooltip="The fork on show"
+        )
         self._forks.observe(self._choose_fork, "value")
         job = self.job_button
         extend = [
-            job("Extend", "Append the text in one pass", lambda: self._extend(text.value), **_MAIN),
+            job(
+                "Extend", "Append the text in one pass", lambda: self._extend(text.value), "primary"
+            ),
             job("Type it", "Append it a token at a time", lambda: self._type(text.value)),
             job("Predict", "Append the model's most likely next token", lambda: self._predict),
         ]
@@ -176,7 +182,7 @@ class _ChatTab(_Tab):
             "Send",
             "Generate a reply through the prefix cache",
             lambda: self._send(system.value, message.value, length.value),
-            **_MAIN,
+            "primary",
         )
         undo = self.job_button("Undo turn", "Drop the last turn, to edit it", lambda: self._undo)
         new = self.job_button("New chat", "Start again, keeping the cache", lambda: self._restart)
@@ -236,8 +242,8 @@ class CacheExplorer(widgets.VBox):
     def __init__(self, context: Context, prefix_cache: PrefixCache) -> None:
         self._open: list[Any] = [_ContextTab(context), _ChatTab(context, prefix_cache)]
         tabs = widgets.Tab(self._open, titles=["Context", "Prefix cache"])
-        super().__init__([widgets.HTML(STYLE), tabs])
-        self.add_class("wb-cache-explorer")
+        super().__init__()
+        frame(self, "cache-explorer", _CSS, tabs)
 
     @property
     def context(self) -> Context:
@@ -300,12 +306,6 @@ def explore_cache(
     explorer = CacheExplorer(context, PrefixCache(10**8) if prefix_cache is None else prefix_cache)
     close_on_rerun(explorer.close)
     return explorer
-
-
-def _button(label: str, hint: str, action: Callable[[], object], **style: Any) -> widgets.Button:
-    button = widgets.Button(description=label, tooltip=hint, **style)
-    button.on_click(lambda _: action())
-    return button
 
 
 def _text(label: str, value: str, hint: str) -> widgets.Text:

@@ -6,15 +6,14 @@ from workbench.caching.context import Context
 from workbench.caching.inspection import inspect_cache
 from workbench.caching.reuse import Reuse
 from workbench.views import theme
-from workbench.views.caches import CSS, layers_table
+from workbench.views.caches import layers_table
 from workbench.views.theme import Html, tag
 
-STYLE = tag("style", Html(theme.CSS + CSS + theme.stylesheet("cache_explorer.css")))
 _TOKENS, _MESSAGES = 96, 4
 
 
 def panel(*children: object) -> Html:
-    return tag("div", *children, cls=f"{theme.ROOT_CLASSES} wb-panel", dir="ltr")
+    return tag("div", *children, cls="wb-panel")
 
 
 def outcome_html(call: str, *parts: object) -> Html:

@@ -56,6 +56,21 @@ def settings_line(sampler: Sampler) -> str:
     return f"{sampler.engine}: {line}" if sampler.engine else line
 
 
+def differences(sampler: Sampler, other: Sampler) -> str:
+    """What `sampler` has that tells it from `other`, in one line."""
+    own, others = sampler.settings, other.settings
+    parts = [sampler.engine or "no engine"] if sampler.engine != other.engine else []
+    parts += [f"{k} {value_text(value)}" for k, value in own.items() if others.get(k) != value]
+    names, other_names = ([stage.name for stage in each.stages] for each in (sampler, other))
+    shared = [name for name in names if name in other_names]
+    if sampler.engine == other.engine and shared != [name for name in other_names if name in names]:
+        parts.append(" → ".join(names))
+    else:
+        parts += [s.name for s in sampler.stages if not s.given and s.name not in other_names]
+    lacking = [f"no {name}" for name in others if name not in own]
+    return ", ".join(parts or lacking) or settings_line(sampler)
+
+
 def stage_values(stage: Stage) -> str:
     """The values given to a stage, without their names."""
     return ", ".join(map(value_text, stage.given.values()))

@@ -96,15 +96,19 @@ def candidates(
     samplers: Mapping[str, Sequence[Alternative]],
     badges: Mapping[int, Html],
     chip: Callable[[Alternative], Html] = lambda token: theme.token(token.text),
+    title: str = "token",
 ) -> Html:
     """A row per token: its probability under the model, then its end under each sampler."""
+    colours = [theme.PURPLE, theme.BLUE][-len(samplers) :]
     rows = []
     for ends in zip(*samplers.values(), strict=True):
         token = ends[0]
         name = tag("span", chip(token), " ", badges.get(token.id), style="white-space:nowrap")
-        raw = theme.bar(token.raw_prob, percent(token.raw_prob), theme.GREY)
-        rows.append([name, raw, *map(_end, ends)])
-    return theme.table(["token", "model", *samplers], rows)
+        raw = theme.meter(token.raw_prob, percent(token.raw_prob), theme.GREY)
+        rows.append([name, raw, *map(_end, ends, colours)])
+    model = tag("span", "model", title="The probability before any stage")
+    table = theme.table([title, model, *samplers], rows, "l" + "r" * (1 + len(samplers)))
+    return tag("div", table, cls="wb-odds")
 
 
 def funnel(explanation: Explanation) -> Html:
@@ -118,23 +122,29 @@ def funnel(explanation: Explanation) -> Html:
 
 
 def _funnel(rows: Iterable[Sequence[object]]) -> Html:
-    left = tag("span", "tokens left", title="The bars are on a log scale")
-    return theme.table(["stage", left, "mass cut", "entropy"], rows, "llrr")
+    helps = {
+        "tokens left": "The bars are on a log scale",
+        "mass cut": "The share of the probability reaching this stage that it removed",
+        "entropy": "In nats, after this stage",
+    }
+    headers = [tag("span", name, title=help) for name, help in helps.items()]
+    return tag("div", theme.table(["stage", *headers], rows, "llrr"), cls="wb-funnel")
 
 
 def _level(level: Level, size: int, values: str = "", note: str = "") -> list[object]:
     remark = tag("div", theme.muted(note)) if note else None
-    name = theme.join([level.name, " ", theme.muted(values), remark])
+    name = theme.join([level.name, "\xa0", theme.muted(values), remark])
     colour = theme.GREY if level.name == "model" else theme.BLUE
-    left = theme.bar(math.log1p(level.survivors) / math.log1p(size), f"{level.survivors:,}", colour)
+    width = math.log1p(level.survivors) / math.log1p(size)
+    left = theme.meter(width, f"{level.survivors:,}", colour)
     cut = percent(level.mass_removed) if level.mass_removed else ""
     return [name, left, cut, f"{abs(level.entropy):.2f}"]
 
 
-def _end(token: Alternative) -> Html:
+def _end(token: Alternative, colour: str) -> Html:
     if token.removed_by and not token.final_prob:
         return theme.badge(f"✕ {token.removed_by}", theme.ORANGE, f"Removed by {token.removed_by}")
-    return theme.bar(token.final_prob, percent(token.final_prob))
+    return theme.meter(token.final_prob, percent(token.final_prob), colour)
 
 
 def _leading(tokens: Iterable[Token]) -> Html:

@@ -15,14 +15,15 @@ from workbench.experiments.tables import describe, level
 from workbench.models.model import Model
 from workbench.views import sweep, theme
 from workbench.views.cells import close_all, close_on_rerun
+from workbench.views.controls import Pane, action, frame, styled
 from workbench.views.theme import Html, tag
 from workbench.views.tuner import Tuner
-from workbench.views.tuning.pane import Pane
 from workbench.views.worker import Worker
 from workbench.views.worker import describe as describe_error
 
 PAGE = 8
 ALL = object()
+_CSS = sweep.CSS + theme.stylesheet("sweep_explorer.css")
 
 
 def explore_sweep(results: SweepResults | PathLike, model: Model | None = None) -> "SweepExplorer":
@@ -64,9 +65,16 @@ class SweepExplorer(widgets.VBox):
         menus = [self.metric, self.x, self.y, *self.filters.values(), self.baseline]
         for menu in menus:
             menu.observe(self._on_change, "value")
-        self._panel, self._status = Pane(self._act, "sweep"), widgets.HTML()
-        controls = widgets.HBox(menus, layout={"flex_flow": "row wrap", "max_width": "1080px"})
-        self.children = [controls, self._panel, self._status]
+        self._panel, self._status = Pane("sweep", self._act), widgets.HTML()
+        head = theme.head("Sweep explorer", [*sweep.facts(results), f"{len(results):,} runs"])
+        parts = (
+            widgets.HTML(head),
+            styled(widgets.HBox(menus), "controls"),
+            self._panel,
+            self._status,
+        )
+        self.children = [widgets.VBox()]  # A tuner opens under it.
+        frame(self.children[0], "sweep-explorer", _CSS, *parts)
         self._divergences = results.divergences(self.baseline.value)
         self._measure()
 
@@ -76,14 +84,17 @@ class SweepExplorer(widgets.VBox):
         self._draw()
 
     def open_run(self, row: int) -> None:
-        """Start opening the run at this index of `results.to_frame()` in a tuner."""
+        """Start opening a row of `results.to_frame()` in a tuner, where it leaves the baseline."""
 
         def reopen(stop: Event) -> None:
             trace = self.results.trace(row)
             if not stop.is_set():
-                self._show_tuner(Tuner(trace, self.results.model, stages=()))
+                tuner = Tuner(trace, self.results.model, stages=())
+                _, parts_at = self._divergences.get(row, (None, None))
+                tuner.step = parts_at or 0
+                self._show_tuner(tuner)
 
-        self._say(theme.note(f"Generating run {row} again, in full…"))
+        self._status.value = theme.note(f"Generating run {row} again, in full…")
         self.worker.submit(reopen, replace=True)
 
     def close(self) -> None:
@@ -98,16 +109,13 @@ class SweepExplorer(widgets.VBox):
 
     def _show_tuner(self, tuner: Tuner) -> None:
         previous, self.tuner = self.tuner, tuner
-        self.children = [*self.children[:3], tuner.widget]
+        self.children = [self.children[0], tuner.widget]
         self._status.value = ""
         if previous is not None:
             previous.close()
 
-    def _say(self, note: Html) -> None:
-        self._status.value = tag("div", note, cls=theme.ROOT_CLASSES)
-
     def _show_error(self, message: str) -> None:
-        self._say(theme.note(message, kind="error"))
+        self._status.value = theme.note(message, kind="error")
 
     def _on_change(self, change: Any) -> None:
         if self.x.value is not None and self.x.value == self.y.value:  # Swap the axes.
@@ -124,10 +132,10 @@ class SweepExplorer(widgets.VBox):
         except Exception as error:
             self._show_error(describe_error(error))
 
-    def _act(self, action: str, value: int) -> None:
-        if action == "cell":
+    def _act(self, name: str, value: int) -> None:
+        if name == "cell":
             self.select(*divmod(value, self._pivot.shape[1]))
-        elif action == "open":
+        elif name == "open":
             self.open_run(value)
         else:
             self._page += value
@@ -138,7 +146,8 @@ class SweepExplorer(widgets.VBox):
         shown = (None, self.x.value) if self.y.disabled else (self.x.value, self.y.value)
         fixed = {}
         for axis, menu in self.filters.items():
-            menu.layout.display = "none" if axis in shown else None
+            idle = axis in shown or len(menu.options) == 2  # "all", and one value.
+            menu.layout.display = "none" if idle else None
             if axis not in shown and menu.value is not ALL:
                 fixed[axis] = menu.value
         self._shown = self.results.where(**fixed)
@@ -151,9 +160,9 @@ class SweepExplorer(widgets.VBox):
         values = {axis.name: axis[at] for axis, at in sides if axis.name}
 
         def cell(row: int, column: int) -> dict[str, Any]:
-            action = {"data_action": "cell", "data_value": row * pivot.shape[1] + column}
+            does = {"data_action": "cell", "data_value": row * pivot.shape[1] + column}
             chosen = str((row, column) == self._cell).lower()
-            return {**action, "title": "Read these texts", "aria_pressed": chosen}
+            return {**does, "title": "Read these texts", "aria_pressed": chosen}
 
         pooled = [axis for axis in self._shown.axes if axis not in values]
         caption = f"{metric.help}." + f" Pooled over {', '.join(pooled)}." * bool(pooled)
@@ -168,12 +177,7 @@ class SweepExplorer(widgets.VBox):
             texts = self._texts(describe(values))
         except WorkbenchError:  # Grids that were added together leave holes.
             texts = theme.note("No run has this combination.")
-        self._panel.html = theme.card(
-            "Sweep explorer",
-            tag("div", tag("div", *heatmap), tag("div", texts), cls="wb-explorer"),
-            facts=[*sweep.facts(self.results), f"{len(self.results):,} runs"],
-            css=sweep.CSS,
-        )
+        self._panel.html = theme.join([tag("div", *heatmap), tag("div", texts)])
 
     def _texts(self, title: str) -> Html:
         count = len(self.selection)
@@ -181,8 +185,8 @@ class SweepExplorer(widgets.VBox):
         first, last = self._page * PAGE, min((self._page + 1) * PAGE, count)
         pager = [
             theme.muted(f"{first + 1:,}–{last:,} of {count:,}"),
-            _button("‹", "page", -1, "Earlier runs", enabled=first > 0),
-            _button("›", "page", 1, "Later runs", enabled=last < count),
+            action("page", -1, "Earlier runs", "‹", enabled=first > 0),
+            action("page", 1, "Later runs", "›", enabled=last < count),
         ]
         head = tag("div", theme.heading(title), *pager, cls="wb-row wb-pager")
         runs = self._runs(islice(self.selection.rows, first, last))
@@ -201,13 +205,11 @@ class SweepExplorer(widgets.VBox):
                     run,
                     self._divergences.get(index),
                     theme.muted(describe(own)) if own else None,
-                    _button("Open in tuner", "open", index, hint, results.model is not None),
+                    action("open", index, hint, "Open in tuner", enabled=results.model is not None),
                 )
 
 
 def _menu(label: str, hint: str, options: list[tuple[str, Any]]) -> widgets.Dropdown:
-    style = {"description_width": "initial"}
-    layout = {"width": "auto", "max_width": "300px", "margin": "2px 14px 2px 0"}
     # A dropdown shows each label once, so repeats are numbered.
     seen: dict[str, int] = {}
     unique = []
@@ -215,18 +217,11 @@ def _menu(label: str, hint: str, options: list[tuple[str, Any]]) -> widgets.Drop
         text = theme.printable(text[:60])
         seen[text] = seen.get(text, 0) + 1
         unique.append((text if seen[text] == 1 else f"{text} ({seen[text]})", value))
-    return widgets.Dropdown(
-        options=unique, description=label, tooltip=hint, style=style, layout=layout
-    )
+    return widgets.Dropdown(options=unique, description=label, tooltip=hint)
 
 
 def _filter(label: str, options: list[tuple[str, Any]]) -> widgets.Dropdown:
     return _menu(label, "Pool all of these, or keep only one", [("all", ALL), *options])
-
-
-def _button(label: str, action: str, value: int, hint: str, enabled: bool) -> Html:
-    does = {"data_action": action, "data_value": value, "disabled": None if enabled else ""}
-    return tag("button", label, cls="wb-button", title=hint, **does)
 
 
 def _prompt_text(prompt: Any) -> str:

@@ -52,12 +52,11 @@ def pieces(trace: Trace, start: int = 0) -> Iterator[tuple[Step, str]]:
 
 
 def marks_of(step: Step) -> list[str]:
-    """The keys of `MARKS` that hold for a step."""
+    """The keys of `MARKS` that hold for a step, whichever sampler is tried on it."""
     dictated = step.recorded and step.forced_by is not None
     holds = {
         "forced": step.origin == "forced" or dictated,
         "drafted": step.origin == "drafted",
-        "impossible": not step.final_prob,
     }
     return [mark for mark in MARKS if holds.get(mark, step.segment == mark)]
 
@@ -83,6 +82,11 @@ def key(marks: Iterable[str] = ()) -> Html:
     used = set(marks)
     samples = (tag("span", words, cls=f"wb-{m}") for m, words in MARKS.items() if m in used)
     return theme.legend({}, theme.ramp("surprise 0", f"{FULL_SURPRISE}+ nats"), *samples)
+
+
+def chosen(steps: Iterable[Step]) -> list[int]:
+    """The steps whose token came from the user. A sampler cannot change it, only rule it out."""
+    return [step.index for step in steps if step.origin in ("forced", "given")]
 
 
 def ending(trace: Trace) -> str:

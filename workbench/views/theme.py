@@ -14,8 +14,8 @@ way to emit markup is `tag` or an explicit `Html(...)`, and forgetting shows tag
 
 Text takes the page's colour and fills are translucent, so a view needs no script to suit a light
 or a dark page. Give meaning in words or shape as well as colour. `theme.css` lists the variables
-and layout classes for your own markup; pass further rules as `card(css=...)`. An anywidget uses
-`_css = CSS + ...` and gives a child of its root the classes `ROOT_CLASSES`.
+and layout classes for your own markup; pass further rules as `card(css=...)`. All the sheets in a
+notebook apply to all its outputs, so a class belongs to one sheet. Widgets start at `controls.py`.
 """
 
 from __future__ import annotations
@@ -134,6 +134,12 @@ def bar(share: float, label: object = None, colour: str = BLUE) -> Html:
     return tag("span", track, None if label is None else tag("span", label), cls="wb-bar")
 
 
+def meter(share: float, label: object, colour: str = BLUE) -> Html:
+    """A `bar` with its label on it, for a narrow column."""
+    style = f"--share:{_unit(share):.1%};--tone:{tint(colour, 0.45)}"
+    return tag("span", label, cls="wb-meter", style=style)
+
+
 def stats(figures: Mapping[str, object]) -> Html:
     """Headline figures, each above its name."""
     tiles = (
@@ -158,8 +164,8 @@ def table(headers: Sequence[object], rows: Iterable[Sequence[object]], numeric: 
         pairs = zip(values, classes, strict=True)
         return tag("tr", *(tag(cell, _shown(value), cls=cls) for value, cls in pairs))
 
-    head = tag("thead", line("th", headers))
-    whole = tag("table", head, tag("tbody", *(line("td", row) for row in body)), cls="wb-table")
+    top = tag("thead", line("th", headers))
+    whole = tag("table", top, tag("tbody", *(line("td", row) for row in body)), cls="wb-table")
     return tag("div", whole, cls="wb-scroll")
 
 
@@ -185,12 +191,16 @@ def details(summary: object, *children: object) -> Html:
     return tag("details", tag("summary", summary), *children)
 
 
+def head(title: object, facts: Iterable[object] = ()) -> Html:
+    """The first line of a view or a widget."""
+    shown = (muted(fact) for fact in facts if fact is not None)
+    return tag("div", join([tag("b", title), *shown], " "), cls="wb-head")
+
+
 def card(title: object, *body: object, facts: Iterable[object] = (), css: str = "") -> Html:
     """A whole view with its styles: what `_repr_html_` returns. `facts` follow the title."""
-    shown = (tag("span", fact, cls="wb-muted") for fact in facts if fact is not None)
-    head = tag("div", join([tag("b", title), *shown], " "), cls="wb-head")
     style = tag("style", Html(CSS + css))
-    return tag("div", style, head, *body, cls=f"{ROOT_CLASSES} wb-card", dir="ltr")
+    return tag("div", style, head(title, facts), *body, cls=f"{ROOT_CLASSES} wb-card", dir="ltr")
 
 
 def page(title: str, *cards: str) -> str:

@@ -25,7 +25,7 @@ def trace_html(trace: Trace) -> Html:
     steps = list(text.pieces(trace))
     peak = max((step for step, _ in steps), key=lambda step: step.surprise, default=None)
     spans = (_hoverable(step, piece, step is peak) for step, piece in steps)
-    marks = {mark for step, _ in steps for mark in text.marks_of(step)}
+    marks = {mark for step, _ in steps for mark in (*text.marks_of(step), *_impossible(step))}
     return theme.card(
         "Trace",
         _prompt(trace),
@@ -46,7 +46,7 @@ def trace_page(trace: Trace) -> str:
 def facts_of(trace: Trace) -> list[str]:
     """What made the trace and how it ended."""
     model = str(trace.meta.get("model", "")).rpartition("/")[2]
-    facts = [model, settings_line(trace.sampler), f"seed {trace.seed}"]
+    facts = [model, settings_line(trace.sampler), _seed(trace)]
     facts.append(f"{len(trace):,} tokens, {text.ending(trace)}")
     if policy := trace.meta.get("policy"):
         facts.append(f"lossy cache: {policy}")
@@ -55,30 +55,39 @@ def facts_of(trace: Trace) -> list[str]:
 
 def replay_html(replay: Replay) -> Html:
     """The old text, marked where the new sampler would leave it, and that step in full."""
-    at = replay.diverges_at
-    spans = [
-        text.span(step, piece, *["diverges"] * (step.index == at))
-        for step, piece in text.pieces(replay.trace)
-    ]
-    step = None if at is None else replay[at]
+    at, steps = replay.diverges_at, list(text.pieces(replay.trace))[: len(replay)]
+    chosen = text.chosen(step for step, _ in steps)
+    barred = [index for index in chosen if not replay[index].possible]
+    marks = dict.fromkeys(barred, ("impossible",)) | {at: ("diverges",)}
+    spans = (text.span(step, piece, *marks.get(step.index, ())) for step, piece in steps)
+    used = {mark for step, _ in steps for mark in text.marks_of(step)}
+    if at is None:
+        said = theme.note(unchanged(len(steps), chosen, barred))
+    else:
+        old, new = theme.token(replay[at].old_text), theme.token(replay[at].text, theme.RED)
+        later = theme.muted(" Later steps are conditional on the old text.")
+        words = f"The text changes at step {at:,}: ", old, " becomes ", new, ".", later
+        said = theme.note(*words, kind="warning")
     return theme.card(
         "Replay",
-        theme.note(verdict(replay, at), kind="info" if at is None else "warning"),
-        tag("div", text.passage(spans[: len(replay)]), cls="wb-scroll"),
-        text.key(),
-        step and account(step.explanation, step.old_token),
-        facts=[settings_line(replay.sampler), f"seed {replay.trace.seed}"],
+        said,
+        tag("div", text.passage(spans), cls="wb-replay"),
+        text.key(used | {"impossible"} if barred else used),
+        None if at is None else account(replay[at].explanation, replay[at].old_token),
+        facts=[settings_line(replay.sampler), _seed(replay.trace)],
         css=text.CSS,
     )
 
 
-def verdict(replay: Replay, at: int | None) -> Html:
-    """Where the text first changes, as a sentence."""
-    if at is None:
-        return theme.join(["The text does not change."])
-    old, new = theme.token(replay[at].old_text), theme.token(replay[at].text, theme.RED)
-    later = theme.muted(" Later steps are conditional on the old text.")
-    return theme.join([f"The text changes at step {at:,}: ", old, " becomes ", new, ".", later])
+def unchanged(length: int, chosen: Sequence[int], barred: Sequence[int]) -> str:
+    """What it means that a replay never diverges, given the steps that the user chose."""
+    if not chosen:
+        return "This setting changes nothing in the text."
+    if len(chosen) < length:
+        return f"This setting changes nothing after your choice at step {chosen[-1]:,}."
+    if barred:
+        return f"This setting could never draw {len(barred):,} of these {length:,} tokens."
+    return "This setting could draw every one of these tokens."
 
 
 def leaders(step: Step, count: int) -> Sequence[Alternative]:
@@ -100,7 +109,16 @@ def _hoverable(step: Step, piece: str, peak: bool) -> Html:
         lines.append(f"{mark} {percent(raw):>6} {outcome:>10}  \u2068{theme.visible(label)}\u2069")
     widths = [rival.raw_prob for rival in rivals] + [0] * (_LINES - len(rivals))
     bars = ",".join(f"{width:.0%} 18px" for width in widths)
-    return text.span(step, piece, *["peak"] * peak, tip="\n".join(lines), style=f";--bars:{bars}")
+    classes = [*_impossible(step), *["peak"] * peak]
+    return text.span(step, piece, *classes, tip="\n".join(lines), style=f";--bars:{bars}")
+
+
+def _impossible(step: Step) -> list[str]:
+    return [] if step.final_prob else ["impossible"]
+
+
+def _seed(trace: Trace) -> str | None:
+    return None if trace.finish_reason == "scored" else f"seed {trace.seed}"
 
 
 def _prompt(trace: Trace) -> Html:
@@ -108,7 +126,7 @@ def _prompt(trace: Trace) -> Html:
     shown = theme.prose(prompt)
     if len(prompt) > _SHORT_PROMPT or prompt.count("\n") > 2:
         shown = theme.details(f"Prompt of {len(trace.prompt_tokens):,} tokens", shown)
-    return tag("div", shown, cls="wb-prompt")
+    return tag("div", shown, cls="wb-asked")
 
 
 def _notes(trace: Trace) -> list[Html]:

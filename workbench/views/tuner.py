@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -29,7 +28,7 @@ from workbench.traces.storage import load_trace
 from workbench.traces.trace import Trace
 from workbench.views.cells import close_on_rerun
 from workbench.views.text import prompt_text
-from workbench.views.tuning.tree import Branch, comparable
+from workbench.views.tuning.tree import Branch, Pinned, comparable
 from workbench.views.worker import Worker
 
 if TYPE_CHECKING:
@@ -68,7 +67,7 @@ def tune(
 class Tuner:
     """A trace, the sampler being tried on it, and every branch so far.
 
-    `step` is the selected step, and `pinned` is setting A over its own text, or None. Calls that
+    `step` is the selected step, and `pinned` is setting A with its text, or None. Calls that
     generate return the new trace; with `wait=False` at once, while it grows in the background.
     """
 
@@ -77,16 +76,21 @@ class Tuner:
             for step in trace.unrecorded()[:1]:
                 trace.logits(step)  # Refuses, with the remedy.
         self.model = model
-        self.trace = trace
         self.branches = [] if trace is None else [Branch(trace)]
+        self._current = 0
         self.step = 0
-        self.pinned: Replay | None = None
+        self.pinned: Pinned | None = None
         self.error: str | None = None  # Of the last background run.
         self.on_change: Callable[[], object] = lambda: None
         self._sampler = Sampler.for_model(model) if trace is None else trace.sampler
         self._own_stages = {stage.name: stage for stage in Sampler.chain(*stages).stages}
         self._streams: Sequence[Stream] = ()
         self._worker = Worker(self._failed, on_idle=lambda: self.on_change())
+
+    @property
+    def trace(self) -> Trace | None:
+        """The text on show: one of `branches`."""
+        return self.branches[self._current].trace if self.branches else None
 
     @property
     def sampler(self) -> Sampler:
@@ -146,10 +150,15 @@ class Tuner:
 
     def export(self, format: str = "python") -> tuple[str, dict[str, str]]:
         """The setting as Python or as an engine's preset, and what that format cannot say."""
+        sampler, of_run = self.sampler, {}
+        for stage in self.sampler.stages:
+            if isinstance(stage, Constraint):
+                sampler = sampler.with_stages(s for s in sampler.stages if s.name != stage.name)
+                of_run[stage.name] = "it is an option of the run, not a setting"
         if one_of("format", format, EXPORTS) == "python":
-            return f"wb.{self.sampler!r}", {}
-        export = export_preset(self.sampler, format)
-        return export.text, export.dropped
+            return f"wb.{sampler!r}", of_run
+        export = export_preset(sampler, format)
+        return export.text, of_run | export.dropped
 
     @property
     def replay(self) -> Replay:
@@ -159,7 +168,7 @@ class Tuner:
     @property
     def diverges_at(self) -> int | None:
         """The first step whose token the sampler would change."""
-        return self.replay.diverges_at
+        return None if self.sampler == self._text().sampler else self.replay.diverges_at
 
     def select(self, step: int) -> None:
         """Look at a step."""
@@ -169,7 +178,9 @@ class Tuner:
     def find(self, text: str) -> list[int]:
         """The tokens that contain `text`, closest first. `"#12"` also finds the token 12."""
         trace = self._text()
-        found = trace.vocabulary.find(text) if trace.vocabulary else []
+        found = []
+        if words := trace.vocabulary:
+            found = words.find(text) or words.find(text.replace("·", " "))  # As the views show it.
         if text[:1] == "#" and text[1:].isdecimal() and int(text[1:]) < len(trace.logits(0)):
             found.insert(0, int(text[1:]))
         return found
@@ -178,9 +189,10 @@ class Tuner:
         """What the sampler does to a token at the selected step."""
         return self.replay[self.step].explanation.fate(token)
 
-    def pin(self) -> None:
-        """Keep this setting and text as A. From here on the sliders are B."""
-        self.pinned = self.replay
+    def pin(self, *, wait: bool = True) -> None:
+        """Keep this setting as A, with the text that it writes. From here on the sliders are B."""
+        trace = self._text() if self.model is None else self.regenerate(wait=wait)
+        self.pinned = Pinned(self.sampler, trace)
         self.on_change()
 
     def unpin(self) -> None:
@@ -190,21 +202,21 @@ class Tuner:
 
     def show(self, branch: int) -> None:
         """Go to one of `branches`, and to the sampler that wrote it."""
-        chosen = self.branches[whole_number("branch", branch, 0, len(self.branches) - 1)]
-        self.trace, self.step = chosen.trace, chosen.step
-        self.sampler = chosen.trace.sampler
+        self._current = whole_number("branch", branch, 0, len(self.branches) - 1)
+        trace, _, self.step = self.branches[self._current]
+        self.sampler = trace.sampler
 
     def generate(self, prompt: Any = None, *, wait: bool = True, **options: Any) -> Trace:
         """Write a new text. The prompt and `wb.generate`'s options default to the trace's."""
         model, trace = self._model(), self.trace
         if trace is not None:
-            prompt, inherited = _like(trace, prompt)
+            prompt, inherited = _like(trace, model, prompt)
             options = inherited | options
         runs = [stream(model, prompt, self.sampler, **options)]
         if self.pinned is not None and not comparable(self.pinned.trace, runs[0].trace):
             options["seed"] = runs[0].trace.seed
             runs.append(stream(model, prompt, self.pinned.sampler, **options))
-            self.pinned = runs[1].trace.replay(self.pinned.sampler)
+            self.pinned = self.pinned._replace(trace=runs[1].trace)
         return self._start(runs, None, 0, wait)
 
     def branch(
@@ -214,8 +226,7 @@ class Tuner:
         model, trace = self._model(), self._text()
         step = self.step if step is None else step
         run = stream_branch(model, trace, step, token, sampler=self.sampler)
-        parent = next(n for n, branch in enumerate(self.branches) if branch.trace is trace)
-        return self._start([run], parent, step, wait)
+        return self._start([run], self._current, step, wait)
 
     def regenerate(self, *, wait: bool = True) -> Trace:
         """Rewrite the text from the first token that the sampler would change."""
@@ -244,7 +255,7 @@ class Tuner:
         if widget := vars(self).pop("widget", None):
             widget.close()
         self.model, self.pinned, self._streams = None, None, ()
-        self.branches = [] if self.trace is None else [Branch(self.trace)]
+        self.branches, self._current = [] if self.trace is None else [Branch(self.trace)], 0
 
     @cached_property
     def widget(self) -> TunerWidget:
@@ -263,9 +274,10 @@ class Tuner:
         self.stop()
         self.wait()
         self.branches += [Branch(run.trace, parent, step) for run in runs]
-        self.trace, self.step, self.error, self._streams = runs[0].trace, step, None, runs
+        self._current = len(self.branches) - len(runs)
+        self.step, self.error, self._streams = step, None, runs
 
-        def read(stop: threading.Event | None = None) -> None:
+        def read(stop: object = None) -> None:
             for run in runs:
                 for _ in run:
                     self.on_change()
@@ -308,13 +320,17 @@ class Tuner:
         return self.model
 
 
-def _like(trace: Trace, prompt: Any) -> tuple[Any, dict[str, Any]]:
+def _like(trace: Trace, model: Model, prompt: Any) -> tuple[Any, dict[str, Any]]:
     """The prompt and options of a run like `trace`, on `prompt` if that is another."""
     options = {name: trace.meta[name] for name in INHERITED}
     options |= {"seed": trace.seed, "cache_policy": trace.meta["policy"]}
     old = prompt_text(trace)
-    if prompt is None or (isinstance(prompt, str) and prompt == old):
-        return trace.meta.get("prompt") or trace.prompt_tokens, options
+    prompt = old if prompt is None else prompt
+    if isinstance(prompt, str) and prompt == old:
+        if trace.meta.get("prompt"):
+            return old, options
+        if trace.meta.get("fingerprint") == model.fingerprint:  # Ids mean nothing to another.
+            return trace.prompt_tokens, options
     # A prompt of messages is edited with its template written out, which must not be added twice.
     if isinstance(prompt, str) and (vocabulary := trace.vocabulary):
         special = [vocabulary.label(token) for token in vocabulary.special]

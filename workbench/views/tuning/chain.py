@@ -10,6 +10,7 @@ import ipywidgets as widgets
 
 from workbench.errors import WorkbenchError
 from workbench.views.cells import close_all
+from workbench.views.controls import button, column, row, styled
 from workbench.views.sampler import summary
 from workbench.views.theme import muted, tag
 
@@ -19,20 +20,6 @@ if TYPE_CHECKING:
     from workbench.views.tuner import Tuner
 
 Attempt = Callable[[Callable[[], object]], None]
-
-
-def styled(widget: Any, *names: str) -> Any:
-    """`widget`, with our classes."""
-    for name in names:
-        widget.add_class(f"wb-{name}")
-    return widget
-
-
-def button(label: str, help: str, press: Callable[[], object], *names: str) -> widgets.Button:
-    """A button with its help."""
-    made = styled(widgets.Button(description=label, tooltip=help), "button", *names)
-    made.on_click(lambda _: press())
-    return made
 
 
 class ChainEditor(widgets.VBox):
@@ -112,7 +99,9 @@ class ChainEditor(widgets.VBox):
             tool("✕", f"Remove {name}", lambda: tuner.remove_stage(position)),
         ]
         inputs = [self.inputs[control.key] for control in controls if control.position == position]
-        return styled(widgets.VBox([styled(widgets.HBox(head), "stage-head"), *inputs]), "stage")
+        if inputs == [self.inputs.get(name)]:  # The title names it, so the slider gets the room.
+            styled(inputs[0], "namesake")
+        return column("stage", row("stage-head", *head), *inputs)
 
     def _input(self, control: Control) -> Any:
         key, setting, value = control.key, control.setting, _held(control)

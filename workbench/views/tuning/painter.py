@@ -5,16 +5,19 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from workbench.traces.replay import Replay, ReplayStep
 from workbench.traces.trace import Trace
 from workbench.views import step as step_view
 from workbench.views import text, theme
+from workbench.views.controls import Pane
+from workbench.views.trace import unchanged
 from workbench.views.tuning import panels
-from workbench.views.tuning.pane import Pane, TextPane
-from workbench.views.tuning.tree import parting
+from workbench.views.tuning.text_pane import TextPane
+from workbench.views.tuning.tree import Pinned, parting
 from workbench.views.worker import Worker, describe
 
 if TYPE_CHECKING:
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 
 SLICE = 8  # Steps of work between looks at whether anyone still wants it.
 GLANCE = 24  # Steps to scan before the first paint, which settles most changes in one.
+BATCH = 256  # Tokens of a long text that are shown at a time.
 SCAN_PAUSE = 0.02  # Seconds before a long scan, in which the kernel's threads send the picture.
 STREAM_PAUSE = 0.05  # Seconds between pictures of a growing text, to leave the model the CPU.
 
@@ -31,22 +35,31 @@ class Stale(BaseException):
     """A newer picture has been asked for. Like a cancellation, it is no error."""
 
 
+@dataclass
+class _Text:
+    """The tokens of a trace that have been drawn, and which of them the user chose."""
+
+    ended: bool  # Thinking and tool calls are known only at the end, so then it is drawn again.
+    spans: list[str] = field(default_factory=list)
+    chosen: list[int] = field(default_factory=list)
+
+
 class Painter:
     """Paints the selected step first, then any new tokens, then scans for the divergence."""
 
     def __init__(
         self, tuner: Tuner, act: Callable[[str, int], object], on_error: Callable[[str], object]
     ) -> None:
-        self.text, self.text_a = TextPane(act, "text-b"), TextPane(act, "text-a")
-        self.side, self.side_a = Pane(act, "side"), Pane(act, "side")
-        self.verdict, self.title = Pane(act, "verdict"), Pane(act, "title")
-        self.candidates, self.funnel = Pane(act, "candidates"), Pane(act, "funnel")
-        self.tree = Pane(act, "tree")
+        self.text, self.text_a = TextPane("text-b", act), TextPane("text-a")
+        self.side, self.side_a = Pane("side", act), Pane("side")
+        self.verdict, self.title = Pane("verdict", act), Pane("title")
+        self.candidates, self.funnel = Pane("candidates", act), Pane("stages")
+        self.tree = Pane("branches", act)
         self.found: list[int] | None = None  # The tokens of a search.
+        self.step = 0  # The one that `candidates` shows.
         self.worker = Worker(on_error)
         self._tuner = tuner
-        self._spans: WeakKeyDictionary[Trace, list[str]] = WeakKeyDictionary()
-        self._unsegmented: WeakSet[Trace] = WeakSet()
+        self._texts: WeakKeyDictionary[Trace, _Text] = WeakKeyDictionary()
         self._replays: dict[str, tuple[object, Replay]] = {}
         self._asked = False  # A picture is waiting, and will show whatever is newest.
         self._subject: object = None
@@ -66,97 +79,86 @@ class Painter:
         if trace is None:
             self.verdict.html = theme.muted("Write a prompt and press Generate.")
             return
-        index = min(tuner.step, len(trace) - 1)
+        self.step = min(tuner.step, len(trace) - 1)
         with suppress(Stale):
             try:
-                self._paint_all(trace, tuner.sampler, index, pinned, stop)
+                self._paint_all(trace, tuner.sampler, pinned, stop)
             except Exception as error:  # A user's stage may raise anything.
-                self._paint_recorded(trace, index, describe(error))
+                self._paint_recorded(trace, describe(error))
                 self._paint_text(self.text, trace, stop)
         if tuner.busy:
             stop.wait(STREAM_PAUSE)
 
     def _paint_all(
-        self,
-        trace: Trace,
-        sampler: Sampler,
-        index: int,
-        pinned: Replay | None,
-        stop: threading.Event,
+        self, trace: Trace, sampler: Sampler, pinned: Pinned | None, stop: threading.Event
     ) -> None:
         replay = self._replay("B", trace, sampler)
-        self._paint_step(replay, index, pinned, stop)
+        self._paint_step(replay, pinned, stop)
         settled = _settle(replay, GLANCE)
-        self._paint_verdict(replay, index, pinned, settled)
-        self._paint_text(self.text, trace, stop)
+        at = _divergence(replay) if settled else None
+        self._paint_marks(replay, pinned, at)
+        if not settled:
+            self.verdict.html = theme.muted("Looking for the first change…")
+        chosen = self._paint_text(self.text, trace, stop)
         if pinned is not None:
+            self.side_a.html, self.side.html = panels.sides(pinned, Pinned(sampler, trace))
             self._paint_text(self.text_a, pinned.trace, stop)
         if not settled:
             stop.wait(SCAN_PAUSE)
-            _scan(replay, stop)
-            self._paint_verdict(replay, index, pinned, True)
+            at = _scan(replay, stop)
+            self._paint_marks(replay, pinned, at)
+        barred = _barred(replay, chosen, stop)
+        self.text.marks = self.text.marks | {"impossible": barred}
+        if at is None:
+            self.verdict.html = theme.muted(_steady(replay, chosen, barred))
         if pinned is not None:
-            own = self._replay("A", pinned.trace, pinned.sampler)
-            _scan(own, stop)
-            self.text_a.marks = {"diverges": _divergence(own), "parts": parting(own.trace, trace)}
+            at = _scan(self._replay("A", pinned.trace, pinned.sampler), stop)
+            self.text_a.marks = {"diverges": at, "parts": parting(pinned.trace, trace)}
 
-    def _paint_step(
-        self, replay: Replay, index: int, pinned: Replay | None, stop: threading.Event
-    ) -> None:
-        if index < 0:
+    def _paint_step(self, replay: Replay, pinned: Pinned | None, stop: threading.Event) -> None:
+        if self.step < 0:
             self.candidates.html = self.funnel.html = self.title.html = ""
             return
-        now = _reach(replay, index, stop)
-        account, other = now.explanation, None
+        now, other = _reach(replay, self.step, stop), None
         if pinned is not None:
-            other = _reach(
-                self._replay("A on B", replay.trace, pinned.sampler), index, stop
-            ).explanation
-        live = self._tuner.model is not None
+            under_a = self._replay("A on B", replay.trace, pinned.sampler)
+            other = _reach(under_a, self.step, stop).explanation
+        account, live = now.explanation, self._tuner.model is not None
         self.candidates.html = panels.candidates(now, account, other, self.found, live)
         self.funnel.html = step_view.funnel(account)
 
-    def _paint_verdict(
-        self, replay: Replay, index: int, pinned: Replay | None, settled: bool
-    ) -> None:
-        trace, at = replay.trace, _divergence(replay) if settled else None
-        parts = None if pinned is None else parting(pinned.trace, trace)
-        self.text.marks = {"selected": index, "diverges": at, "parts": parts}
-        if not settled:
-            self.verdict.html = theme.muted("Looking for the first change…")
-        elif trace.finish_reason is None and at is None:
-            self.verdict.html = theme.muted("Writing…" if len(trace) else "Reading the prompt…")
-        else:
-            self.verdict.html = panels.verdict(replay, at, self._tuner.model is not None)
-        if index >= 0:
-            self.title.html = panels.step_title(trace, index, at)
-        if pinned is not None:
-            self.side_a.html = panels.side("A", pinned)
-            self.side.html = panels.side("B", replay, pinned.trace)
+    def _paint_marks(self, replay: Replay, pinned: Pinned | None, at: int | None) -> None:
+        parts = None if pinned is None else parting(pinned.trace, replay.trace)
+        self.text.marks = self.text.marks | {"selected": self.step, "diverges": at, "parts": parts}
+        if at is not None:
+            self.verdict.html = panels.change(replay, at, self._tuner.model is not None)
+        if self.step >= 0:
+            self.title.html = panels.step_title(replay.trace, self.step, at)
 
-    def _paint_recorded(self, trace: Trace, index: int, error: str) -> None:
+    def _paint_recorded(self, trace: Trace, error: str) -> None:
         """The setting cannot run here, so show the step as it was recorded, and say so."""
         self.verdict.html = theme.note(f"{error} Shown as recorded.", kind="error")
-        self.text.marks = {"selected": index}
-        if index >= 0:
-            self.title.html = panels.step_title(trace, index, None)
-            self.candidates.html, self.funnel.html = step_view.recorded_account(trace[index])
+        self.text.marks = {"selected": self.step}
+        if self.step >= 0:
+            self.title.html = panels.step_title(trace, self.step, None)
+            self.candidates.html, self.funnel.html = step_view.recorded_account(trace[self.step])
 
-    def _paint_text(self, pane: TextPane, trace: Trace, stop: threading.Event) -> None:
-        spans = self._spans.setdefault(trace, [])
-        if spans and trace.transcript and trace in self._unsegmented:
-            self._unsegmented.discard(trace)  # Thinking and tool calls are known only at the end.
-            spans = self._spans[trace] = []
-        if trace.transcript is None:
-            self._unsegmented.add(trace)
-        for step, piece in text.pieces(trace, len(spans)):
-            spans.append(text.span(step, piece))
-            if stop.is_set():
-                break
-        pane.show(spans)
+    def _paint_text(self, pane: TextPane, trace: Trace, stop: threading.Event) -> list[int]:
+        """Show a trace's tokens, and return the steps that the user chose."""
+        ended, drawn = trace.finish_reason is not None, self._texts.get(trace)
+        afresh = drawn is None
+        if drawn is None or drawn.ended != ended:
+            drawn = self._texts[trace] = _Text(ended)
         if pane is self.text:
             self.tree.html = panels.tree(self._tuner.branches, trace)
-        _check(stop)
+        for step, piece in text.pieces(trace, len(drawn.spans)):
+            drawn.spans.append(text.span(step, piece))
+            drawn.chosen += text.chosen([step])
+            if afresh and len(drawn.spans) % BATCH == 0:
+                pane.show(drawn.spans)
+            _check(stop)
+        pane.show(drawn.spans)
+        return drawn.chosen
 
     def _replay(self, role: str, trace: Trace, sampler: Sampler) -> Replay:
         """The last replay in this role if it still applies, so that its scan is not repeated."""
@@ -166,18 +168,47 @@ class Painter:
         return self._replays[role][1]
 
 
+def _is_own(replay: Replay) -> bool:
+    """A trace's own sampler changes nothing, which saves a scan."""
+    return replay.sampler == replay.trace.sampler
+
+
 def _settle(replay: Replay, steps: int) -> bool:
-    """Scan on; True once the divergence is known. A trace's own sampler changes nothing."""
-    return replay.sampler == replay.trace.sampler or replay.scan(steps)
+    return _is_own(replay) or replay.scan(steps)
 
 
 def _divergence(replay: Replay) -> int | None:
-    return None if replay.sampler == replay.trace.sampler else replay.diverges_at
+    return None if _is_own(replay) else replay.diverges_at
 
 
-def _scan(replay: Replay, stop: threading.Event) -> None:
+def _scan(replay: Replay, stop: threading.Event) -> int | None:
     while not _settle(replay, SLICE):
         _check(stop)
+    return _divergence(replay)
+
+
+def _barred(replay: Replay, chosen: list[int], stop: threading.Event) -> list[int]:
+    """Those of the `chosen` steps whose token the replay's sampler could never draw."""
+    if _is_own(replay):
+        return [index for index in chosen if not replay.trace[index].final_prob]
+    steps = [index for index in chosen if index < len(replay)]
+    if steps:
+        _reach(replay, steps[-1], stop)
+    barred = []
+    for index in steps:
+        _check(stop)
+        if not replay[index].possible:
+            barred.append(index)
+    return barred
+
+
+def _steady(replay: Replay, chosen: list[int], barred: list[int]) -> str:
+    trace = replay.trace
+    if trace.finish_reason is None:
+        return "Writing…" if len(trace) else "Reading the prompt…"
+    if _is_own(replay) and not chosen:
+        return "Click a token to see why, or move a slider to see what would change."
+    return unchanged(len(trace), chosen, barred)
 
 
 def _reach(replay: Replay, index: int, stop: threading.Event) -> ReplayStep:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from workbench.views import step as step_view
 from workbench.views import text, theme
-from workbench.views.sampler import settings_line
+from workbench.views.controls import action
+from workbench.views.sampler import differences, settings_line
 from workbench.views.theme import Html, muted, tag
-from workbench.views.tuning.tree import Branch, comparable, depth_first, parting
+from workbench.views.tuning.tree import Branch, Pinned, comparable, depth_first, parting
 
 if TYPE_CHECKING:
     from workbench.sampling.explanation import Explanation
@@ -19,11 +20,6 @@ if TYPE_CHECKING:
 
 _FOUND = 6  # Matches of a search that are shown.
 _PREVIEW = 12  # Tokens of a branch that its row shows.
-
-
-def action(name: str, value: int, help: str, *label: object, cls: str = "wb-button") -> Html:
-    """A button that a `Pane` reports."""
-    return tag("button", *label, cls=cls, title=help, data_action=name, data_value=value)
 
 
 def candidates(
@@ -52,17 +48,17 @@ def candidates(
     if pinned is not None and pinned.token != now.token:
         badges[pinned.token] = theme.badge("A draws", theme.PURPLE)
         badges[now.token] = theme.badge("B draws", theme.BLUE)
-    table = step_view.candidates(ends, badges, chip)
+    table = step_view.candidates(ends, badges, chip, "click to branch" if live else "token")
     return table if found is None else theme.join([table, theme.note(str(fates[0]))])
 
 
 def step_title(trace: Trace, index: int, diverges_at: int | None) -> Html:
     """The selected step, with whatever the reader must know to read it rightly."""
     step = trace[index]
-    remarks = [muted(f"{step.surprise:.2f} nats")]
+    remarks = [muted(f"{step.surprise:.2f} nats of surprise")]
     if diverges_at is not None and index > diverges_at:
-        why = "Conditional on the old text, which this setting would not have written"
-        remarks.append(theme.badge("conditional", theme.ORANGE, why))
+        why = "This setting would not have written the text that leads here"
+        remarks.append(theme.badge("conditional on the old text", theme.ORANGE, why))
     elif step.origin != "sampled":
         remarks.append(theme.badge(step.origin, theme.PURPLE))
     return theme.join(
@@ -70,10 +66,8 @@ def step_title(trace: Trace, index: int, diverges_at: int | None) -> Html:
     )
 
 
-def verdict(replay: Replay, at: int | None, live: bool) -> Html:
+def change(replay: Replay, at: int, live: bool) -> Html:
     """Where the text would first change, and what to do about it."""
-    if at is None:
-        return muted("This setting writes the text as it stands.")
     old, new = theme.token(replay[at].old_text), theme.token(replay[at].text, theme.RED)
     look = action("select", at, "Look at that step", f"step {at:,}", cls="wb-link")
     help = "Keep the text before that step, and write the rest with this setting"
@@ -82,16 +76,21 @@ def verdict(replay: Replay, at: int | None, live: bool) -> Html:
     return theme.join([sentence, again if live else None], " ")
 
 
-def side(name: str, replay: Replay, other: Trace | None = None) -> Html:
-    """The title of one side of a comparison; given the `other` text, with where they part."""
+def sides(a: Pinned, b: Pinned) -> tuple[Html, Html]:
+    """The titles of a comparison: how each setting differs, and where their texts part."""
     remark = None
-    if other is not None and not comparable(replay.trace, other):
+    if not comparable(a.trace, b.trace):
         remark = theme.badge("another prompt or seed", theme.ORANGE)
-    elif other is not None and (at := parting(replay.trace, other)) is not None:
+    elif (at := parting(a.trace, b.trace)) is not None:
         remark = action("select", at, "Look at that step", f"parts at step {at:,}", cls="wb-link")
-    settings = settings_line(replay.sampler)
-    line = tag("span", settings, cls="wb-muted wb-cut", title=settings)
-    return theme.join([theme.badge(name, theme.BLUE), line, remark], " ")
+
+    def title(badge: Html, own: Pinned, other: Pinned, last: Html | None) -> Html:
+        words = differences(own.sampler, other.sampler)
+        line = tag("span", words, cls="wb-muted wb-cut", title=settings_line(own.sampler))
+        return theme.join([badge, line, last], " ")
+
+    first, second = theme.badge("A", theme.PURPLE), theme.badge("B", theme.BLUE)
+    return title(first, a, b, None), title(second, b, a, remark)
 
 
 def tree(branches: Sequence[Branch], current: Trace) -> Html:
@@ -103,7 +102,7 @@ def tree(branches: Sequence[Branch], current: Trace) -> Html:
         extent = (
             f"margin-left:{start / longest:.1%};width:{max(len(trace) - start, 0) / longest:.1%}"
         )
-        opening = trace.tokens[start : start + _PREVIEW]
+        opening = [step.token for step in trace[start : start + _PREVIEW]]
         words = trace.vocabulary.decode(opening) if trace.vocabulary else str(opening)
         fork = None if parent is None else muted("\u2003" * min(depth - 1, 8), f"└ {start} ")
         label = tag(
@@ -113,7 +112,8 @@ def tree(branches: Sequence[Branch], current: Trace) -> Html:
         help = f"{settings_line(trace.sampler)}; seed {trace.seed}; {len(trace):,} tokens"
         cls = "wb-branch wb-current" if trace is current else "wb-branch"
         rows.append(action("show", number, help, label, lane, cls=cls))
-    status = tag("span", f"{len(current):,} tokens, {text.ending(current)}", cls="wb-status")
+    ending = f"{len(current):,} tokens, {text.ending(current)}"
+    status = tag("span", ending, cls="wb-status wb-cut", title=ending)
     return theme.join([theme.heading(theme.join(["Branches", status], " ")), *rows])
 
 

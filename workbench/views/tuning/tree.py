@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from workbench.sampling.sampler import Sampler
 from workbench.traces.trace import Trace
 
 
@@ -12,6 +13,13 @@ class Branch(NamedTuple):
     trace: Trace
     parent: int | None = None
     step: int = 0
+
+
+class Pinned(NamedTuple):
+    """Setting A of a comparison, and its text."""
+
+    sampler: Sampler
+    trace: Trace
 
 
 def depth_first(branches: Sequence[Branch]) -> Iterator[tuple[int, int]]:

@@ -15,24 +15,16 @@ from workbench.sampling.engines import ENGINES
 from workbench.sampling.sampler import Sampler
 from workbench.views import text, theme
 from workbench.views.cells import close_all
+from workbench.views.controls import Pane, button, column, frame, row, styled
 from workbench.views.sampler import ignored_notes
 from workbench.views.tuner import EXPORTS, Tuner
 from workbench.views.tuning import panels
-from workbench.views.tuning.chain import ChainEditor, button, styled
+from workbench.views.tuning.chain import ChainEditor
 from workbench.views.tuning.painter import Painter
-from workbench.views.tuning.pane import Pane
 from workbench.views.worker import describe
 
-CSS = theme.CSS + text.CSS + theme.stylesheet("tuning/tuner.css")
+CSS = text.CSS + theme.stylesheet("tuning/tuner.css")
 FIRST_PROMPT = "Why is the sky blue?"
-
-
-def _row(name: str, *children: widgets.Widget) -> widgets.HBox:
-    return styled(widgets.HBox(children), name)
-
-
-def _column(name: str, *children: widgets.Widget) -> widgets.VBox:
-    return styled(widgets.VBox(children), name)
 
 
 class TunerWidget(widgets.VBox):
@@ -47,11 +39,9 @@ class TunerWidget(widgets.VBox):
         self._failure: str | None = None
         self.painter = Painter(tuner, self._act, self._fail)
         self.chain = ChainEditor(tuner, self._attempt)
-        self.notes, self.exported = Pane(self._act, "notes"), Pane(self._act, "export")
-        sheet = styled(widgets.HTML(theme.tag("style", theme.Html(CSS))), "sheet")
-        self.children = [sheet, self._top(), self.notes, _row("body", self._left(), self._right())]
-        for name in (*theme.ROOT_CLASSES.split(), "wb-tuner"):
-            self.add_class(name)
+        self.notes, self.exported = Pane("notes"), Pane("export")
+        body = row("body", self._left(), self._right())
+        frame(self, "tuner", CSS, self._top(), self.notes, body)
         tuner.on_change = self.refresh
         self.refresh()
 
@@ -65,9 +55,10 @@ class TunerWidget(widgets.VBox):
             if self._is_new("trace", tuner.trace) and tuner.trace is not None:
                 if self._is_new("prompt", tuner.trace.tape.prompt):  # A branch keeps any edits.
                     self.prompt.value = text.prompt_text(tuner.trace)
-                self.seed.value = str(tuner.trace.seed)
+                if self._is_new("seed", tuner.trace.seed):
+                    self.seed.value = str(tuner.trace.seed)
             self.stop.disabled = not tuner.busy
-            self.pin.disabled = tuner.trace is None
+            self.pin.disabled = self.search.disabled = tuner.trace is None
             self.pin.description = "Pin as A" if tuner.pinned is None else "Unpin A"
             (self.remove_class if tuner.pinned is None else self.add_class)("wb-comparing")
             self._show_notes()
@@ -103,7 +94,7 @@ class TunerWidget(widgets.VBox):
         self.stop = button("Stop", "Stop writing and keep the text so far", tuner.stop)
         for control in (self.prompt, self.seed, self.limit, self.generate):
             control.disabled = tuner.model is None
-        return _row("top", self.prompt, self.seed, self.limit, self.generate, self.stop)
+        return row("top", self.prompt, self.seed, self.limit, self.generate, self.stop)
 
     def _left(self) -> widgets.VBox:
         tuner = self._tuner
@@ -125,18 +116,18 @@ class TunerWidget(widgets.VBox):
         )
         self._on_choice(self.upload, self._load_upload)
         self.add = self._menu("add", "Add a stage to the chain", [], tuner.add_stage)
-        formats = [(f"Copy as {name}", name) for name in EXPORTS]
+        formats = [(name.replace("python", "Python"), name) for name in EXPORTS]
         help = "Show the setting as Python or as an engine's preset"
         self.format = styled(widgets.Dropdown(options=formats, tooltip=help), "format")
         self.format.observe(lambda _: self._show_export(), "value")
         self.pin = button(
             "Pin as A",
             "Keep this setting and its text beside the next one",
-            lambda: self._attempt(tuner.pin if tuner.pinned is None else tuner.unpin),
+            lambda: self._attempt(tuner.unpin if tuner.pinned else lambda: tuner.pin(wait=False)),
         )
-        menus = _row("menus", self.engine, self.preset, self.upload)
-        take = _column("take", self.format, self.exported)
-        return _column("left", menus, self.chain, _row("menus", self.add, self.pin), take)
+        menus = row("menus", self.engine, self.preset, self.upload)
+        take = column("take", self.format, self.exported)
+        return column("setting", menus, self.chain, row("menus", self.add, self.pin), take)
 
     def _right(self) -> widgets.VBox:
         painter = self.painter
@@ -145,19 +136,15 @@ class TunerWidget(widgets.VBox):
             tooltip="Type part of a token, or #id, to learn its fate at this step",
         )
         self.search.observe(lambda change: self._attempt(lambda: self._find(change.new)), "value")
-        texts = _row(
+        texts = row(
             "texts",
-            _column("a", painter.side_a, painter.text_a),
-            _column("b", painter.side, painter.text),
+            column("a", painter.side_a, painter.text_a),
+            column("b", painter.side, painter.text),
         )
-        under = _row("under", painter.verdict, styled(widgets.HTML(text.key()), "key"))
-        step = _column("step", _row("step-head", painter.title, self.search), painter.candidates)
-        return _column(
-            "right",
-            texts,
-            under,
-            _row("detail", step, _column("why", painter.funnel, painter.tree)),
-        )
+        under = row("under", painter.verdict, styled(widgets.HTML(text.key()), "key"))
+        head = row("step-head", painter.title, self.search)
+        detail = row("detail", painter.candidates, column("why", painter.funnel, painter.tree))
+        return column("main", texts, under, column("step", head, detail))
 
     def _menu(
         self,
@@ -194,9 +181,7 @@ class TunerWidget(widgets.VBox):
         actions: dict[str, Callable[[], object]] = {
             "select": lambda: tuner.select(value),
             "show": lambda: tuner.show(value),
-            "branch": lambda: tuner.branch(
-                value, min(tuner.step, len(tuner.replay) - 1), wait=False
-            ),
+            "branch": lambda: tuner.branch(value, self.painter.step, wait=False),
             "regenerate": lambda: tuner.branch(step=value, wait=False),
         }
         self._attempt(actions[action])
@@ -204,6 +189,7 @@ class TunerWidget(widgets.VBox):
     def _generate(self) -> None:
         typed = self.seed.value.strip()
         seed = int(typed) if typed.isdecimal() else typed or None
+        self._shown.pop("seed", None)  # The box shows the one that was used, if it was empty.
         self._tuner.generate(self.prompt.value, seed=seed, max_tokens=self.limit.value, wait=False)
 
     def _find(self, query: str) -> None:
@@ -245,7 +231,9 @@ class TunerWidget(widgets.VBox):
         failures = filter(None, [self._failure, self._tuner.error])
         errors = [theme.note(message, kind="error") for message in failures]
         ignored = ignored_notes(self._tuner.sampler)
-        self.notes.html = theme.join([*errors, *self._remarks, *ignored])
+        policy = self._tuner.trace and self._tuner.trace.meta.get("policy")
+        lossy = theme.note(f"These logits come from the lossy cache {policy}.") if policy else None
+        self.notes.html = theme.join([*errors, *self._remarks, *ignored, lossy])
 
     def _fail(self, message: str) -> None:
         self._failure = message

@@ -4,9 +4,12 @@ export default {
       // Redrawing must not take the keyboard's place away.
       const { action, value } = el.contains(document.activeElement) ? document.activeElement.dataset : {};
       const scrolled = el.scrollTop;
+      const before = el.querySelector(".wb-current")?.dataset.value;
       el.innerHTML = model.get("html");
       el.scrollTop = scrolled;
-      if (action) el.querySelector(`[data-action="${action}"][data-value="${value}"]`)?.focus();
+      const current = el.querySelector(".wb-current");
+      if (current && current.dataset.value !== before) el.scrollTop = current.offsetTop - el.clientHeight / 2;
+      if (action) el.querySelector(`[data-action="${action}"][data-value="${value}"]`)?.focus({ preventScroll: true });
     };
     const press = async (event) => {
       const button = event.target.closest("[data-action]");

@@ -1,25 +1,13 @@
-"""The clickable parts of the tuner. They show finished HTML and report what was pressed."""
+"""The tuner's clickable text."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import anywidget
 import traitlets
 
 from workbench.views import theme
+from workbench.views.controls import Pane
 
 _MAX_TAIL = 128
-
-
-class Pane(anywidget.AnyWidget):
-    """HTML in which an element with `data-action` and `data-value` calls `act` with both."""
-
-    _esm = theme.asset("tuning/pane.js")
-    html = traitlets.Unicode().tag(sync=True)
-
-    def __init__(self, act: Callable[[str, int], object], name: str) -> None:
-        super().__init__()
-        self.add_class(f"wb-{name}")
-        self.on_msg(lambda _, message, buffers: act(message["action"], message["value"]))
 
 
 class TextPane(Pane):
@@ -28,9 +16,9 @@ class TextPane(Pane):
     All of it is state, not messages, so a second view or a reloaded page shows the same.
     """
 
-    _esm = theme.asset("tuning/text.js")
+    _esm = theme.asset("tuning/text_pane.js")
     tail = traitlets.Unicode().tag(sync=True)  # The tokens after those in `html`.
-    marks = traitlets.Dict().tag(sync=True)  # A step for each class name.
+    marks = traitlets.Dict().tag(sync=True)  # A step, or a list of them, for each class name.
     _spans: Sequence[str] = ()
     _settled = 0  # How many of them are in `html`.
 

@@ -5,10 +5,9 @@ export default {
     text.tabIndex = 0;
     text.setAttribute("role", "group");
     text.setAttribute("aria-label", "Generated text. The arrow keys move between its tokens.");
-    text.dataset.lmSuppressShortcuts = "true";
     const tokens = text.getElementsByClassName("wb-t");
     let shown = "";
-    let marked = {}; // The element that has each class.
+    let marked = {}; // The elements that have each class.
     let step = 0; // Ahead of the kernel's while a key is held.
     let awaited = null;
 
@@ -23,12 +22,12 @@ export default {
       step = awaited ?? marks.selected ?? step;
       const wanted = "selected" in marks ? { ...marks, selected: step } : marks;
       for (const name of Object.keys({ ...marked, ...wanted })) {
-        const token = tokens[wanted[name]];
-        if (token === marked[name]) continue;
-        marked[name]?.classList.remove(`wb-${name}`);
-        token?.classList.add(`wb-${name}`);
-        marked[name] = token;
-        if (token && name !== "diverges") reveal(token);
+        const now = [wanted[name]].flat().map((index) => tokens[index]).filter(Boolean);
+        const moved = now[0] !== marked[name]?.[0];
+        marked[name]?.forEach((token) => token.classList.remove(`wb-${name}`));
+        now.forEach((token) => token.classList.add(`wb-${name}`));
+        marked[name] = now;
+        if (moved && now.length && (name === "selected" || name === "parts")) reveal(now[0]);
       }
     };
     const draw = () => {
@@ -60,7 +59,6 @@ export default {
       const moves = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -10, ArrowDown: 10, Home: -Infinity, End: Infinity };
       if (!(event.key in moves)) return;
       event.preventDefault();
-      event.stopPropagation();
       select(step + moves[event.key]);
     });
     model.on("change:html", draw);
