@@ -78,6 +78,13 @@ def test_the_targets_own_defaults_are_turned_off(tmp_path):
     assert json.loads(path.read_text()) == {"do_sample": True, "temperature": 0.5, "top_k": 0}
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_greedy_request_is_greedy_on_every_server(engine):
+    export = wb.export_preset(wb.Sampler(do_sample=False), "openai", engine=engine)
+    assert (json.loads(export.text)["temperature"], export.dropped) == (0, {})
+    assert export.sampler.probs(LOGITS).max() == 1
+
+
 def test_a_move_says_what_it_drops_and_how_much_that_changes():
     trace = wb.generate(wb.tiny(), "Hello", max_tokens=4, seed=0)
     own = wb.stage(lambda c, history: c.logits, name="mine")

@@ -1,5 +1,6 @@
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ TAVERN = {
     "dry_sequence_breakers": '["\\n", ":"]',
     "logit_bias": [],
     "sampler_priority": ["temperature", "top_k", "min_p"],
-    "samplers": ["top_k", "tfs_z", "min_p", "temperature"],
+    "samplers": ["top_k", "typ_p", "tfs_z", "typical_p", "min_p", "temperature"],
     "sampler_order": [6, 2, 5, 0, 1, 3, 4],
 }
 
@@ -44,6 +45,8 @@ def test_generation_config_implies_greedy_and_the_top_50():
         "do_sample": "defaulted",
         "top_k": "defaulted",
     }
+    moved = read({"temperature": 0.7}, "generation_config.json", "vllm")
+    assert (moved.sampler.probs(LOGITS).max(), statuses(moved)["temperature"]) == (1, "unsupported")
     sampled = read({"do_sample": True, "suppress_tokens": [3], "num_beams": 4, "length_penalty": 1})
     assert np.count_nonzero(sampled.sampler.probs(LOGITS)) == 50
     assert sampled.sampler.settings["logit_bias"] == {3: -math.inf}
@@ -70,6 +73,12 @@ PARAMETER mirostat 2
     assert preset.options == {"stop": ["<|end|>", "User:"]}
     assert preset.system == "Be brief.\nPARAMETER temperature 9\n"
     assert list(preset.lost) == ["mirostat"]
+
+
+def test_a_modelfile_as_ollama_shows_it():
+    text = 'FROM x\nTEMPLATE "{{ .System }}\nuser:\n"\nSYSTEM "One\ntwo"\nPARAMETER top_k 3\n'
+    preset = parse_preset(text, "Modelfile")
+    assert (preset.system, preset.sampler.settings["top_k"]) == ("One\ntwo", 3)
 
 
 def test_a_llama_cpp_command_line_equals_its_request():
@@ -143,6 +152,34 @@ def test_a_models_defaults_beat_those_that_the_engine_implies():
     assert sampler.settings.items() >= {"temperature": 0.5, "top_k": 7, "top_p": 0.9}.items()
 
 
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [("Modelfile", None), ("p.yaml", None), ("p.json", None), ("p.json", "vllm")],
+)
+def test_a_setting_that_the_preset_turns_off_stays_off_over_a_model(name, engine):
+    off = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+    off |= {"repeat_penalty": 1, "presence_penalty": 0}
+    text = json.dumps({k.replace("repeat", "repetition"): v for k, v in off.items()})
+    if name == "Modelfile":
+        text = "\n".join(f"PARAMETER {k} {v}" for k, v in off.items())
+    config = {"temperature": 0.5, "min_p": 0.1, "repetition_penalty": 1.3}
+    model = SimpleNamespace(model_type="qwen3_5", generation_config=config)
+    sampler = wb.Sampler.for_model(model, parse_preset(text, name, engine))
+    assert {sampler.sources[setting] for setting in off} == {"preset"}
+    np.testing.assert_allclose(sampler.probs(LOGITS, [1], [2]), wb.Sampler().probs(LOGITS))
+
+
+def test_a_file_that_leaves_everything_to_its_engine_is_a_preset():
+    assert parse_preset("llama-server -m x.gguf").sampler.settings["top_k"] == 40
+    assert read({"messages": []}, engine="ollama").sampler.settings["top_p"] == 0.9
+    assert parse_preset("min_p: 0.1", "p.yaml", "tgi").lost == {"min_p": "tgi lacks it"}
+
+
+def test_a_request_is_no_generation_config():
+    preset = read({"prompt": "Hi", "temperature": 0.5, "max_new_tokens": 5}, engine="vllm")
+    assert preset.sampler == wb.Sampler("vllm", temperature=0.5)
+
+
 def test_a_misspelt_field_is_reported_as_text():
     preset = parse_preset("top_p: 0.5\ntemprature: <b>", "p.yaml")
     assert "Did you mean 'temperature'" in preset.lost["temprature"]
@@ -161,6 +198,7 @@ def test_a_misspelt_field_is_reported_as_text():
         ("p.yaml", "top_p: 0,9", "top_p must be"),
         ("Modelfile", 'FROM x\nSYSTEM """open', "Line 2"),
         ("run.sh", "llama-cli --samplers 'top_k;top_q'", "top_q"),
+        ("run.sh", "python -m mlx_lm.generate --temp 1", "only llama.cpp"),
         ("notes.txt", "Dear diary", "no sampling setting"),
     ],
     ids=lambda value: value[:16],

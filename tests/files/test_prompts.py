@@ -29,6 +29,7 @@ def load(tmp_path):
         ("p.CSV", "\ufeffAct;PROMPT \r\na;{}\r\n;\r\n\r\nb;{}\r\n".format(*QUOTED)),
         ("p.csv", "Prompts,,\n\nid,prompt,\n1,{},\n2,{},\n".format(*QUOTED)),
         ("p.csv", "My set, 2027\nquestion\n{}\n{}\n".format(*QUOTED)),
+        ("p.csv", "```csv\nprompt\n{}\n{}\n```\n".format(*QUOTED)),
         ("p.tsv", "id\tprompt\n1\t{}\n2\t{}\n".format(*QUOTED)),
         ("p.json", json.dumps(PROMPTS, indent=2)),
         ("p.json", json.dumps({"name": "set", "prompts": PROMPTS})),
@@ -67,6 +68,16 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path, prompts, separator):
 )
 def test_a_conversation_ends_on_its_question(load, value):
     assert load("p.json", json.dumps(value)) == [ASKED]
+
+
+def test_a_list_beside_a_records_prompt_is_not_the_set(load):
+    assert load("p.jsonl", json.dumps({"question": "Which?", "choices": ["a", "b"]})) == ["Which?"]
+    assert load("p.json", json.dumps({"prompts": PROMPTS, "tags": ["a"]})) == PROMPTS
+
+
+def test_a_table_may_hold_conversations(load):
+    cell = json.dumps(ASKED).replace('"', '""')
+    assert load("p.csv", f'id,messages\n1,"{cell}"\n') == [ASKED]
 
 
 def test_an_ambiguous_column_is_asked_for(load):

@@ -15,7 +15,7 @@ from workbench.files.presets import parse_preset
 from workbench.files.syntax import FLAG_OF_FIELD
 from workbench.sampling.catalogue import SETTINGS, home, stages
 from workbench.sampling.defaults import in_terms_of
-from workbench.sampling.engines import ENGINES, Engine
+from workbench.sampling.engines import ENGINES, Engine, window_is_off
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.stage import keywords
 
@@ -58,16 +58,19 @@ def export_preset(
     server that an OpenAI-style request will go to; by default, vLLM.
     """
     if not isinstance(sampler, Sampler):
-        raise WorkbenchError(f"Expected a wb.Sampler, not {sampler!r:.60}.")
+        raise WorkbenchError(
+            f"Cannot export {sampler!r:.60}. Pass a wb.Sampler, such as a preset's .sampler."
+        )
     target = _TARGETS[one_of("format", format, FORMATS)]
     if engine not in (None, target.engine) and format != "openai":
         raise WorkbenchError(f"The {format} format is for {target.engine}. Leave engine out.")
     row = ENGINES[one_of("engine", engine or target.engine, ENGINES)]
     wanted, order, dropped = _in_effect(sampler)
-    wanted = in_terms_of(row, wanted)
+    # The OpenAI API spells greedy decoding as temperature 0, whichever engine serves it.
+    wanted = in_terms_of(ENGINES[target.engine], wanted)
     settings = {name: SETTINGS[name].default for name in row.defaults if name != "repeat_last_n"}
     for name, value in wanted.items():
-        if row.refusal(name, value):
+        if row.refusal(name, value) and (name, value) != ("temperature", 0):
             dropped[name] = f"{row.name} does not accept {name}={value!r:.40}"
         elif not target.can_say(name):
             dropped[name] = f"the {format} format has no field for it"
@@ -120,10 +123,7 @@ def _in_effect(sampler: Sampler) -> tuple[Settings, list[str], dict[str, str]]:
 def _with_plain_window(values: Settings, options: Any) -> Settings:
     """Penalties with a window in which -1 is everything; nothing if the window turns them off."""
     window = values.get("repeat_last_n", -1)
-    meaning = {0: options.get("window_zero", "off"), -1: options.get("window_minus_one", "all")}
-    if meaning.get(window) == "off":
-        return {}
-    return values | {"repeat_last_n": window or -1}
+    return {} if window_is_off(window, options) else values | {"repeat_last_n": window or -1}
 
 
 def _modelfile(settings: Settings, order: list[str]) -> str:

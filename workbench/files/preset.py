@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from workbench.errors import WorkbenchError, whole_number
 from workbench.sampling.catalogue import SETTINGS, STAGES
-from workbench.sampling.defaults import in_terms_of
+from workbench.sampling.defaults import LAYERED, in_terms_of
 from workbench.sampling.engines import Engine, engine_named
 from workbench.sampling.ordering import unplaced
 from workbench.sampling.sampler import Sampler
@@ -29,7 +29,9 @@ _BESIDE_THE_POINT = frozenset(
     """from model prompt inputs messages message template license adapter requires stream user
     bos_token_id pad_token_id transformers_version _from_model_config use_cache cache_prompt
     logprobs top_logprobs n_probs post_sampling_probs num_ctx ctx_size n_gpu_layers num_gpu threads
-    num_thread host port jinja skip_special_tokens spaces_between_special_tokens""".split()  # noqa: SIM905
+    num_thread host port jinja skip_special_tokens spaces_between_special_tokens stream_options
+    keep_alive num_batch b batch_size ub ubatch_size fa flash_attn no_mmap mlock alias np parallel
+    color i interactive cnv conversation""".split()  # noqa: SIM905
 )
 # Samplers that the workbench lacks are off at 0 or when empty, except these, which are off at 1.
 _OFF_AT_ONE = frozenset(
@@ -152,15 +154,18 @@ class Reading:
         return Preset(self.name, format, sampler.with_sources(sources), fields, options, system)
 
     def _fitted(self, row: Engine) -> dict[str, Any]:
-        """The settings that run. Tuning for a stage that is off is left out, as it does nothing."""
+        """The settings that run. Those of a stage that is off stay only to overrule a default."""
         active = self.active()
         idle = {k for name, stage in STAGES.items() if name not in active for k in stage.settings}
         idle -= {k for name in active for k in STAGES[name].settings}
-        fitted = {}
-        for name, value in in_terms_of(row, self.settings).items():
+        fitted, spelt = {}, in_terms_of(row, self.settings)
+        if spelt.get("temperature") == 0 != self.settings.get("temperature", 0):
+            self.skip(self._origin.get("temperature", ""), "without do_sample, decoding is greedy")
+        for name, value in spelt.items():
             left_out = self.order is not None and unplaced(row, tuple(self.order), {name: value})
             if name in row.settings and not left_out:
-                if name not in idle or (name in row.defaults and not row.refusal(name, value)):
+                overrules = name in LAYERED or name in row.defaults
+                if name not in idle or (overrules and not row.refusal(name, value)):
                     fitted[name] = value
             elif name not in idle and value != SETTINGS[name].default:
                 reason = "the order leaves its stage out" if left_out else f"{row.name} lacks it"

@@ -10,11 +10,13 @@ from workbench.errors import WorkbenchError
 from workbench.files import front_ends, servers, syntax
 from workbench.files.preset import Preset, Reading
 from workbench.files.text import fields_of, read_text, scalar
+from workbench.sampling.catalogue import SETTINGS
 
 Reader = Callable[[Reading, str | None], Preset]
 
 MAX_BYTES = 2**24
 _TEXT_FIELDS = ("stop", "stop_strings", "system", "prompt")
+_REQUEST_FIELDS = ("messages", "prompt")
 # JSON belongs to the first program of which it has a field.
 _TELLTALES: list[tuple[Reader, str]] = [
     (front_ends.read_sillytavern, r"temp|rep_pen|sampler_order|freq_pen"),
@@ -44,7 +46,10 @@ def parse_preset(text: str, name: str = "preset", engine: str | None = None) -> 
         reader, fields = _recognise(text.removeprefix("\ufeff").replace("\r\n", "\n"), name.lower())
         typed = {k: v if k in _TEXT_FIELDS else scalar(v) for k, v in fields.items()}
         preset = reader(Reading(name, typed), engine)
+        # These may leave everything to their defaults.
         known = reader in (servers.read_generation_config, servers.read_ollama)
+        known |= bool(fields.keys() & {*_REQUEST_FIELDS, *SETTINGS})
+        known |= reader is servers.read_llama_cpp and "model" in fields
         if not known and all(f.status != "applied" for f in preset.fields):
             raise WorkbenchError("It has no sampling setting. Check that it is the right file.")
     except WorkbenchError as error:
@@ -73,7 +78,10 @@ def _recognise_json(fields: dict[str, Any], name: str) -> tuple[Reader, dict[str
             fields |= fields_of(fields.pop(nested))
             if nested == "options":
                 return servers.read_ollama, fields
+    is_request = fields.keys() & _REQUEST_FIELDS
     for reader, pattern in _TELLTALES:
+        if is_request and reader is servers.read_generation_config:
+            continue
         if any(re.fullmatch(pattern, key) for key in fields):
             return reader, fields
     return servers.read_openai, fields

@@ -9,7 +9,7 @@ from typing import Any
 from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError, suggestion
 from workbench.files.chats import CHAT_FIELDS, Chat, chat_of, is_message, without_reply
-from workbench.files.text import fields_of, parse_records, plain_name, read_text
+from workbench.files.text import fields_of, parse_json, parse_records, plain_name, read_text
 
 Prompt = str | Chat | list[int]
 
@@ -83,7 +83,11 @@ def _from_table(text: str, path: PathLike, column: str | None) -> list[Prompt]:
                     f"{place} has more cells than the header. Put text that holds "
                     f"{separator!r} in double quotes."
                 )
-            prompts.append(_prompt(row[index].strip() if index < len(row) else "", place))
+            cell = row[index].strip() if index < len(row) else ""
+            if header[index] in (*CHAT_FIELDS, "turns") and cell.startswith("["):
+                prompts += _from_records([(place, {header[index]: parse_json(cell, place)})], path)
+            elif cell != "```":  # The end of a table that was copied from Markdown.
+                prompts.append(_prompt(cell, place))
     except csv.Error as error:
         raise WorkbenchError(
             f"{path}, line {header_line + reader.line_num}: {error}. Check its double quotes."
@@ -112,15 +116,16 @@ def _find_header(text: str, path: PathLike, column: str | None) -> tuple[str, in
 
 
 def _from_records(
-    records: list[tuple[str, Any]], path: PathLike, column: str | None
+    records: list[tuple[str, Any]], path: PathLike, column: str | None = None
 ) -> list[Prompt]:
     if column is None and records and all(is_message(value) for _, value in records):
         return [_prompt([value for _, value in records], str(path))]
     if len(records) == 1 and isinstance(records[0][1], dict):
         # A set wrapped in an object: {"prompts": [...]} or {"data": [{...}]}.
         fields = fields_of(records[0][1])
-        lists = [name for name, value in fields.items() if isinstance(value, list)]
-        if len(lists) == 1 and lists[0] not in (*CHAT_FIELDS, "turns", "prompt"):
+        named = _named(fields, column)
+        lists = [name for name in named or fields if isinstance(fields[name], list)]
+        if len(lists) == 1 >= len(named) and lists[0] not in (*CHAT_FIELDS, "turns", "prompt"):
             items = enumerate(fields[lists[0]], 1)
             records = [(f"{path}, item {number}", item) for number, item in items]
     rows = [(place, fields_of(v) if isinstance(v, dict) else v) for place, v in records]

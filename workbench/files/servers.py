@@ -111,6 +111,8 @@ def order_of_llama_cpp(reading: Reading) -> None:
     if isinstance(samplers, str) and len(words) == 1 and words[0] not in known:
         words = list(words[0])
     listed = [name for word in words if (name := known[one_of("sampler", word, known)])]
+    if len(set(words)) == len(words):  # SillyTavern lists typical under both of its names.
+        listed = list(dict.fromkeys(listed))
     last = ["mirostat", *["adaptive_p"] * ("adaptive_p" in listed)]
     reading.order = ["logit_bias", *(name for name in listed if name not in last), *last]
 

@@ -7,11 +7,12 @@ from typing import Any
 from workbench.errors import WorkbenchError
 from workbench.files.text import fields_of, parse_json, plain_name, scalar
 
-_DIRECTIVE = re.compile(
-    r'[ \t]*(?:#.*|(\w+)[ \t]+((?:\w+[ \t]+)?"""[\s\S]*?"""|.*))?[ \t]*(?:\n|\Z)'
-)
+# Either kind of quotes may span lines: `ollama show` writes one pair around text that holds none.
+_QUOTED = r'(?:\w+[ \t]+)?(?:"""[\s\S]*?"""|"[^"]*")'
+_DIRECTIVE = re.compile(rf"[ \t]*(?:#.*|(\w+)[ \t]+({_QUOTED}|.*))?[ \t]*(?:\n|\Z)")
 _DIRECTIVES = ("from", "system", "template", "adapter", "license", "message", "requires")
 _FLAG = re.compile(r"--?[A-Za-z][\w-]*(=[\s\S]*)?")
+_OTHER_PROGRAM = re.compile(r"(.*/)?(mlx_lm|vllm|ollama|text-generation-launcher)(\.[\w.]+)?")
 _LISTS = ("stop", "logit_bias", "dry_sequence_breakers")  # Given once for each item.
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r", '\\"': '"', "\\'": "'", "\\\\": "\\"}
 
@@ -100,6 +101,12 @@ def flag_fields(text: str) -> dict[str, Any]:
         words = shlex.split(re.sub(r"[\\^`][ \t]*\n", " ", text), comments=True)
     except ValueError as error:
         raise WorkbenchError(f"Its command line is broken: {error}. Check its quotes.") from None
+    commands = words[:3] if words and "python" in words[0] else words[:1]
+    if other := next(filter(_OTHER_PROGRAM.fullmatch, commands), None):
+        raise WorkbenchError(
+            f"It runs {other}, and only llama.cpp's command lines are read. Write its settings as "
+            "a JSON request, and pass engine=."
+        )
     fields: dict[str, Any] = {}
     for word, following in zip(words, [*words[1:], "--end"], strict=True):
         if _FLAG.fullmatch(word):

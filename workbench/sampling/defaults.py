@@ -23,6 +23,9 @@ _QWEN35 |= {"presence_penalty": 1.5, "repeat_last_n": 64, "repeat_penalty": 1.0}
 # By the start of `model_type`: the family's name, its settings, and changes with thinking off.
 PROFILES = {"qwen3_5": ("Qwen3.5", _QWEN35, {"temperature": 0.7, "top_p": 0.8})}
 
+# What a layer below a preset may set, so that a preset's "off" for it has to be kept.
+LAYERED = {*CONFIG_FIELDS.values(), *_QWEN35} - {"repeat_last_n"}
+
 # Settings that mean nothing unless tokens are drawn at random.
 _SAMPLING = {
     name
@@ -118,6 +121,8 @@ def resolve(
                 or not (reason := _obstacle(row, base, name, value))
             ):
                 values[name], sources[name] = value, source
+                if layer is chosen and base.sources[name].startswith("implied by"):
+                    sources[name] = f"preset, {base.sources[name]}"
             elif value != SETTINGS[name].default:
                 left_out.setdefault(name, f"{source} sets it to {value!r}, but {reason}")
     return base.replace(**values).with_sources(sources, left_out)

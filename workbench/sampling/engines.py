@@ -105,6 +105,12 @@ def _windowed(size: int, least_repeat: float | None = None, **options: str) -> S
     return penalties.redeclare("repeat_penalty", low=least_repeat, excluded=())
 
 
+def window_is_off(size: int, options: Mapping[str, Any]) -> bool:
+    """Whether a penalty stage with these options sees nothing through a window of this size."""
+    meaning = {0: options.get("window_zero", "off"), -1: options.get("window_minus_one", "all")}
+    return meaning.get(size) == "off"
+
+
 _DYNATEMP = ("dynatemp_range", "dynatemp_exponent")
 _TGI_WARPERS = ("temperature", "top_k", "top_p", "typical_p")
 _REPETITION = {"repeat_penalty": "repetition_penalty"}

@@ -47,7 +47,9 @@ def rebuild(
             order = tuple(e if isinstance(e, str) else _rebuild_stage(e) for e in order)
         labels = {**description["sources"]}, {**description.get("left_out", {})}
         return description["engine"], order, {**description["settings"]}, *labels
-    except (AttributeError, KeyError, TypeError) as error:
+    except WorkbenchError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise WorkbenchError(
             f"This does not describe a sampler ({error!r}). Pass what Sampler.to_json gave."
         ) from None
@@ -75,13 +77,24 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int | float) else repr(value)
 
 
+def _range(setting: Setting) -> list[Any]:
+    return _plain([setting.low, setting.high, *setting.excluded])
+
+
 def _describe_stage(stage: Stage) -> dict[str, Any]:
+    usual = built_in(home(stage) or "", stage.name)
+    ranges = {  # An engine's own, such as Ollama's for a repeat penalty of 0.
+        name: _range(setting)
+        for name, setting in stage.settings.items()
+        if usual and _range(setting) != _range(usual.settings[name])
+    }
     return {
         "name": stage.name,
         "module": home(stage),
         "given": _plain(stage.given),
         "defaults": _plain({name: setting.default for name, setting in stage.settings.items()}),
         "options": _plain(stage.options),
+        **({"ranges": ranges} if ranges else {}),
     }
 
 
@@ -97,6 +110,9 @@ def _rebuild_stage(saved: Mapping[str, Any]) -> Stage:
         for name, value in saved["options"].items()
     }
     stage = stage.variant(**options)
+    for name, saved_range in saved.get("ranges", {}).items():
+        low, high, *excluded = map(float, saved_range)
+        stage = stage.redeclare(name, low=low, high=high, excluded=tuple(excluded))
     for name, default in saved["defaults"].items():
         if default != _plain(stage.settings[name].default):
             stage = stage.redeclare(name, default=stage.settings[name].check(default))
