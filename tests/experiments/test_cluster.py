@@ -50,6 +50,25 @@ def test_a_model_wrapped_by_hand_travels_by_value(client):
     pd.testing.assert_frame_equal(remote, local, rtol=1e-4)
 
 
+def test_workers_follow_the_callers_limits_and_tokenizer(client):
+    tiny = wb.tiny("llama", kernels=False)
+    limited, ending = wb.tiny("llama", kernels=False), wb.tiny("llama", kernels=False)
+    limited.max_positions, ending.eos_ids = 3, tuple(range(128))
+    for model in (tiny, limited, ending, wb.Model(tiny.module, kernels=False)):
+        remote, local = (sweep(model, [1], GRID[0], executor=each) for each in (client, None))
+        pd.testing.assert_frame_equal(remote.to_frame(), local.to_frame(), rtol=1e-4)
+
+
+def test_lossy_caches_and_rules_of_ones_own_travel(client):
+    model = wb.tiny("llama", kernels=False)
+    policies = ["q4", lambda held: held.positions % 2 == 0]
+    remote, local = (
+        sweep(model, "Prompt", GRID[0], cache_policy=policies, executor=each).to_frame()
+        for each in (client, None)
+    )
+    pd.testing.assert_frame_equal(remote, local, rtol=1e-4)
+
+
 def test_a_worker_with_other_weights_is_refused(client):
     model = wb.tiny("llama", seed=2, kernels=False)
     model.recipe = partial(wb.tiny, "llama", seed=3, kernels=False)

@@ -47,6 +47,8 @@ def test_start_period_and_the_chance_of_escape_at_each_turn():
     [
         ({"repeat_penalty": 1.05, "repeat_last_n": 5}, ("window", "penalties")),
         ({"repeat_penalty": 1.05, "repeat_last_n": 6}, ("weak", "penalties")),
+        ({"repeat_penalty": 1.05, "repeat_last_n": 0}, ("window", "penalties")),
+        ({"engine": "ollama", "repeat_penalty": 1, "repeat_last_n": 5}, ("no_penalty", None)),
         ({"dry_multiplier": 1, "dry_penalty_last_n": 4}, ("window", "dry")),
         ({"dry_multiplier": 0.5, "dry_sequence_breakers": ["g"]}, ("breakers", "dry")),
         ({"dry_multiplier": 0.5, "dry_base": 1}, ("weak", "dry")),
@@ -57,6 +59,11 @@ def test_why_the_penalty_missed(settings, reason):
     assert kinds(diagnosis)[:2] == [reason, ("cut", "top_k")]
     assert (diagnosis.way_out.step, diagnosis.way_out.fate.token) == (20, EXIT)
     assert diagnosis.turns[-1].escape == 0
+
+
+def test_a_penalty_that_the_engine_skips_is_named():
+    diagnosis = diagnose("llama.cpp", mirostat=2, repeat_penalty=2, temperature=0.1)
+    assert "never ran: with mirostat" in diagnosis.reasons[0].text
 
 
 def test_a_penalty_that_hits_only_the_way_out_backfires():

@@ -1,8 +1,10 @@
 import gc
 import random
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -149,7 +151,11 @@ def test_columns_always_tell_settings_apart(model):
         "sampler": ["top_p → temperature", "temperature → top_p"]
     }
     twins = [wb.Sampler.chain(wb.stage(lambda c, h, *, n=n: c.logits * n)) for n in (1, 2)]
-    assert len(axes(twins)["sampler"]) == 2
+    assert axes(twins) == {"sampler": ["<lambda> #1", "<lambda> #2"]}
+    rules = [lambda held, n=n: held.positions >= n for n in (0, 1)]
+    assert wb.sweep(model, "a", twins, max_tokens=1, cache_policy=rules).axes == axes(twins) | {
+        "cache_policy": ["keep(<lambda>) #1", "keep(<lambda>) #2"]
+    }
     clashing = wb.stage(lambda candidates, history, length=1: candidates)
     assert axes(wb.grid(clashing, length=[1, 2])) == {"length_setting": [1, 2]}
 
@@ -208,6 +214,8 @@ def test_runs_keep_summaries_and_no_traces(model):
     [
         ({"prompts": []}, "prompts is empty"),
         ({"prompts": ["a", ""]}, "Prompt 1"),
+        ({"prompts": pd.DataFrame({"prompt": ["a"]})}, "one column"),
+        ({"prompts": Path("prompts.csv")}, "load_prompts"),
         ({"samplers": []}, "samplers is empty"),
         ({"samplers": {"temperature": [1, 2]}}, "wb.grid"),
         ({"seeds": 8}, "range"),

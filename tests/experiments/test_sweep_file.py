@@ -41,7 +41,8 @@ def test_paths_are_relative_to_the_file(tmp_path, loaded):
 
 
 def test_grids_add_up(tmp_path):
-    text = "{model: m, prompts: [a], max_tokens: 1, grid: [{top_k: 2}, {eta_cutoff: [3e-4]}]}"
+    text = "model: m\nprompts: [a]\nmax_tokens: '1'\nseeds: 1.0\nstop: '7'\n"
+    text += "grid: [{top_k: 2}, {eta_cutoff: [3e-4]}]"
     (tmp_path / "s.yaml").write_text(text)
     assert run_sweep_file("s.yaml").axes == {"top_k": [2, None], "eta_cutoff": [None, 0.0003]}
 

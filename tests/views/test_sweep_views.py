@@ -67,7 +67,9 @@ def test_the_explorer_copes_with_one_setting_and_with_holes():
 def test_a_text_is_marked_at_the_word_where_it_parts():
     texts = [{"text": "See the cat", "tokens": (1, 2, 3)}, {"text": "See that", "tokens": (1, 4)}]
     html = wb.explore_sweep(scripted(wb.grid(top_k=[1, 2]), lambda p, v, s: texts[v]))._panel.html
-    assert '>See </span><span class="wb-fork" title="The baseline: See the cat"></span>that' in html
+    assert (
+        '>See </span><span class="wb-parting" title="The baseline: See the cat"></span>that' in html
+    )
     assert "parts at step 1" in html
 
 

@@ -3,16 +3,18 @@
 import math
 import pickle
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.experiments.identity import digest
+from workbench.experiments.plan import identity_of
 from workbench.experiments.running import IN_FLIGHT, Job, Progress, blocks_of, run_jobs
 from workbench.generation.batcher import MAX_ROWS
 from workbench.models.model import Model
 
-# In a worker: the model of the latest sweep, by fingerprint. Its tasks take turns.
+# In a worker: the model of the latest sweep, by a hash of its loader. Its tasks take turns.
 _loaded: dict[str, Model] = {}
 _turn = threading.Lock()
 
@@ -44,26 +46,30 @@ def run_on_cluster(
     client: Any, model: Model, jobs: Sequence[Job], max_bytes: int
 ) -> Generator[Progress, None, None]:
     """Report each task as it finishes. The scheduler gives a dead worker's tasks to others."""
-    from distributed import as_completed
+    from distributed import KilledWorker, as_completed
 
     tasks = [_packed(task) for task in tasks_of(jobs, max(len(client.nthreads()), 1))]
+    packed = _packed(partial(_load, model.recipe or _by_value(model), identity_of(model)))
     # A task and not scattered data, so that the scheduler can make it again if its holder dies.
-    recipe = client.submit(bytes, _packed(model.recipe or _by_value(model)), pure=False)
-    work = partial(_work, fingerprint=model.fingerprint, max_bytes=max_bytes)
-    futures = client.map(work, tasks, recipe=recipe, pure=False, key="sweep")
+    loader = client.submit(bytes, packed, pure=False)
+    work = partial(_work, loader_id=digest(packed), max_bytes=max_bytes)
+    futures = client.map(work, tasks, loader=loader, pure=False, key="sweep")
     try:
         for future in as_completed(futures, loop=client.loop):
             yield future.result()
             future.release()
+    except KilledWorker as error:
+        raise WorkbenchError(
+            "Every worker that took one part of this sweep died, most often for lack of memory. "
+            "Give each more, or lower max_bytes. With a store, the same call then resumes."
+        ) from error
     finally:
-        client.cancel([recipe, *futures])
+        client.cancel([loader, *futures])
 
 
 def _by_value(model: Model) -> Callable[[], Model]:
     """A model that was wrapped by hand has no name to load it by, so its weights travel."""
-    config = {"model_type": model.model_type, "max_position_embeddings": model.max_positions}
-    options: dict[str, Any] = {"kernels": model.kernels, "name": model.name, "config": config}
-    return partial(Model, model.module, model.tokenizer, **options)
+    return partial(Model, model.module, model.tokenizer, kernels=model.kernels, name=model.name)
 
 
 def _packed(value: object) -> bytes:
@@ -79,18 +85,24 @@ def _packed(value: object) -> bytes:
         ) from error
 
 
-def _work(task: bytes, recipe: bytes, fingerprint: str, max_bytes: int) -> Progress:
+def _load(recipe: Callable[[], Model], wanted: Mapping[str, Any]) -> Model:
+    model = recipe()
+    if model.fingerprint != wanted["fingerprint"]:
+        raise WorkbenchError(
+            f"A worker loaded {model.name} with other weights or another precision than yours. "
+            "Give all machines the same files, and load it with dtype='float32' if only some "
+            "have a GPU."
+        )
+    # The caller may have changed these since loading.
+    model.max_positions, model.eos_ids = wanted["max_positions"], tuple(wanted["eos_ids"])
+    return model
+
+
+def _work(task: bytes, loader: bytes, loader_id: str, max_bytes: int) -> Progress:
     with _turn:
-        if fingerprint not in _loaded:
+        if loader_id not in _loaded:
             _loaded.clear()
-            model = pickle.loads(recipe)()
-            if model.fingerprint != fingerprint:
-                raise WorkbenchError(
-                    f"A worker loaded {model.name} with other weights or another precision than "
-                    "yours. Give all machines the same files, and load it with dtype='float32' "
-                    "if only some have a GPU."
-                )
-            _loaded[fingerprint] = model
-        reports = list(run_jobs(_loaded[fingerprint], pickle.loads(task), max_bytes))
+            _loaded[loader_id] = pickle.loads(loader)()
+        reports = list(run_jobs(_loaded[loader_id], pickle.loads(task), max_bytes))
     runs = [run for report in reports for run in report.runs]
     return Progress(runs, sum(report.computed for report in reports))

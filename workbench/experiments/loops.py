@@ -11,6 +11,7 @@ from workbench.errors import WorkbenchError
 from workbench.experiments.metrics import find_loop
 from workbench.experiments.remedies import Remedies, try_remedies
 from workbench.models.model import Model
+from workbench.sampling.engines import window_is_off
 from workbench.sampling.explanation import Explanation, Fate, Move
 from workbench.sampling.stage import Stage
 from workbench.traces.step import Step
@@ -19,8 +20,13 @@ from workbench.traces.trace import Trace
 if TYPE_CHECKING:
     import pandas as pd
 
-_PENALTIES = ("penalties", "dry", "no_repeat_ngram")
-_WINDOWS = ("repeat_last_n", "dry_penalty_last_n")
+# The stages against repetition, with the settings that turn each on.
+_PENALTIES = {
+    "penalties": ("repeat_penalty", "presence_penalty", "frequency_penalty"),
+    "dry": ("dry_multiplier",),
+    "no_repeat_ngram": ("no_repeat_ngram_size",),
+}
+_WINDOWS = {"penalties": "repeat_last_n", "dry": "dry_penalty_last_n"}
 
 
 class Turn(NamedTuple):
@@ -167,22 +173,36 @@ def _best_other(explanation: Explanation, token: int) -> list[Fate]:
 
 
 def _penalty_reasons(turn: list[Step], moves: list[list[Move | None]] | None) -> Iterator[Reason]:
-    chain, period = turn[-1].sampler.stages, len(turn)
-    if not any(stage.name in _PENALTIES for stage in chain):
+    sampler = turn[-1].sampler
+    penalties = {i: stage for i, stage in enumerate(sampler.stages) if _penalises(stage)}
+    if not penalties:
         yield Reason("no_penalty", None, "No built-in stage penalises repetition.")
-    for index, stage in enumerate(chain):
-        if stage.name not in _PENALTIES:
-            continue
-        short = [(key, size) for key in _WINDOWS if 0 < (size := stage.values.get(key, 0)) < period]
-        for key, size in short:
-            text = (
-                f"The window is shorter than the period: with {key}={size} and {period} tokens a "
-                "turn, the penalty never sees what stood in the same place a turn ago."
-            )
+    for index, stage in penalties.items():
+        if why := next((sampler.ignored[k] for k in stage.given if k in sampler.ignored), None):
+            yield Reason("no_penalty", stage.name, f"{stage.name} never ran: {why}.")
+        elif text := _short_window(stage, len(turn)):
             yield Reason("window", stage.name, text)
-        if not short and moves is not None:
+        elif moves is not None:
             drops = [move.logit_before - move.logit_after for move in moves[index] if move]
             yield _too_weak(stage, turn, np.array(drops or [0.0]))
+
+
+def _penalises(stage: Stage) -> bool:
+    switches = stage.given.keys() & _PENALTIES.get(stage.name, ())
+    return any(stage.given[name] != stage.settings[name].default for name in switches)
+
+
+def _short_window(stage: Stage, period: int) -> str | None:
+    key = _WINDOWS.get(stage.name, "")
+    size = stage.values.get(key, -1)
+    if window_is_off(size, stage.options):
+        return f"The window is empty: on this engine {key}={size} turns the penalty off."
+    if 0 < size < period:
+        return (
+            f"The window is shorter than the period: with {key}={size} and {period} tokens a "
+            "turn, the penalty never sees what stood in the same place a turn ago."
+        )
+    return None
 
 
 def _too_weak(stage: Stage, turn: list[Step], drops: np.ndarray) -> Reason:
@@ -219,7 +239,7 @@ def _narrowing(
                 f"({_chance(fate.raw_prob)} under the model), and took {change}"
             )
             yield Reason("cut", name, text)
-        elif name in _PENALTIES and after < 0.9 * before:
+        elif _penalises(stage) and after < 0.9 * before:
             yield Reason(
                 "backfired", name, f"{name} fell harder on the ways out, and took {change}"
             )

@@ -1,7 +1,8 @@
 """What a sweep runs: its prompts, its variants, and the axes along which those differ."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,7 +26,10 @@ _COLUMNS |= {"error", "runs", "failed", "sampler"}
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """A sampler under a cache policy. `id` changes with anything that could change a run."""
+    """A sampler under a cache policy.
+
+    `id` is a hash of each, joined by a hyphen, and changes with anything that could change a run.
+    """
 
     id: str
     sampler: Sampler
@@ -41,14 +45,13 @@ class Variant:
         described = saved | {"sources": None, "settings": sorted(saved["settings"].items())}
         own = [entry for entry in sampler.order or () if not isinstance(entry, str)]
         rule = policy and policy.keep
-        code: list[object] = [rule]
-        for stage in own:
-            code += [stage.function, stage.init, stage.accept, *stage.options.values()]
+        code = [f for s in own for f in (s.function, s.init, s.accept, *s.options.values())]
         # A rule's label may be random, and the rule speaks for itself.
         lossy = policy and (replace(policy, label="rule") if rule else policy).name
-        parts = [described, [(stage.chance, stage.values) for stage in own], lossy]
+        halves = [([described, [(s.chance, s.values) for s in own]], code), (lossy, [rule])]
         try:
-            return cls(digest([parts, code if stored else [*map(id, code)]]), sampler, policy, name)
+            hashes = (digest([words, run if stored else [*map(id, run)]]) for words, run in halves)
+            return cls("-".join(hashes), sampler, policy, name)
         except (TypeError, ValueError, RecursionError) as error:
             raise WorkbenchError(
                 f"A store must tell whether your code in {policy if rule else sampler!r} has "
@@ -58,7 +61,8 @@ class Variant:
 
     @property
     def policy_name(self) -> str:
-        return self.policy.name if self.policy else EXACT
+        """Without the random tag of a rule that has no label."""
+        return re.sub(r"#[0-9a-f]{8}\b", "", self.policy.name) if self.policy else EXACT
 
     @property
     def runnable(self) -> bool:
@@ -73,6 +77,8 @@ class Variant:
     @classmethod
     def from_json(cls, variant_id: str, saved: Mapping[str, Any]) -> "Variant":
         """The inverse of `to_json`."""
+        if variant_id.count("-") != 1:
+            raise KeyError(variant_id)
         if policy := saved["cache_policy"]:
             policy = CachePolicy(**policy | {"keep": _unsaved_rule if policy["keep"] else None})
         return cls(variant_id, Sampler.from_json(saved["sampler"]), policy, saved["name"])
@@ -94,7 +100,15 @@ class Plan:
     @cached_property
     def values(self) -> dict[Variant, dict[str, Any]]:
         """Each variant's place on the axes: what differs between variants, and tells them apart."""
-        settings = [_settings(variant) for variant in self.variants]
+        samplers, policies = zip(*(variant.id.split("-") for variant in self.variants), strict=True)
+        policy_names = {p: v.policy_name for p, v in zip(policies, self.variants, strict=True)}
+        lossy = [policy_names[policy] for policy in policies]
+        settings = [
+            _settings(variant) | {"cache_policy": name + mark}
+            for variant, name, mark in zip(
+                self.variants, lossy, _marks(lossy, policies), strict=True
+            )
+        ]
         names = dict.fromkeys(name for each in settings for name in each)
         varied = [name for name in names if len({each.get(name) for each in settings}) > 1]
         # The slowest to change comes first, as in the grid that made them.
@@ -102,13 +116,14 @@ class Plan:
             key=lambda name: [s.get(name) == settings[0].get(name) for s in settings], reverse=True
         )
         rows = [{name: each.get(name) for name in varied} for each in settings]
-        if any(variant.name for variant in self.variants) or self._ambiguous(rows):
+        places = [tuple(v for k, v in row.items() if k != "cache_policy") for row in rows]
+        if any(variant.name for variant in self.variants) or any(_marks(places, samplers)):
             labels = _labels(self.variants)
-            rows = [{"sampler": label} | row for label, row in zip(labels, rows, strict=True)]
-        if ambiguous := self._ambiguous(rows):  # The same words, but other code.
-            for variant, row in zip(self.variants, rows, strict=True):
-                if tuple(row.values()) in ambiguous:
-                    row["sampler"] = f"{row['sampler']} #{variant.id[:6]}"
+            marks = _marks(list(zip(labels, places, strict=True)), samplers)
+            rows = [
+                {"sampler": label + mark} | row
+                for label, mark, row in zip(labels, marks, rows, strict=True)
+            ]
         return dict(zip(self.variants, rows, strict=True))
 
     @property
@@ -125,12 +140,6 @@ class Plan:
             record=record,
             **self.options,
         )
-
-    def _ambiguous(self, rows: Sequence[Mapping[str, Any]]) -> set[tuple[Any, ...]]:
-        places = {(tuple(row.values()), v.id) for v, row in zip(self.variants, rows, strict=True)}
-        return {
-            place for place, count in Counter(place for place, _ in places).items() if count > 1
-        }
 
 
 def is_reserved(name: str) -> bool:
@@ -205,7 +214,16 @@ def _settings(variant: Variant) -> dict[str, Any]:
         )
         for name, value in variant.sampler.settings.items()
     }
-    return {"engine": variant.sampler.engine, **settings, "cache_policy": variant.policy_name}
+    return {"engine": variant.sampler.engine, **settings}
+
+
+def _marks(words: Sequence[Hashable], ids: Sequence[str]) -> list[str]:
+    """A number for each entry whose words also describe something else, such as other code."""
+    rivals: dict[Hashable, dict[str, int]] = defaultdict(dict)
+    entries = list(zip(words, ids, strict=True))
+    for said, meant in entries:
+        rivals[said].setdefault(meant, len(rivals[said]) + 1)
+    return [f" #{rivals[said][meant]}" * (len(rivals[said]) > 1) for said, meant in entries]
 
 
 def _labels(variants: Sequence[Variant]) -> list[str]:

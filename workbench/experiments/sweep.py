@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -193,6 +194,11 @@ def _prompts(
     model: Model, prompts: Any, options: Mapping[str, Any]
 ) -> list[tuple[str, Any, Prompt]]:
     """Each prompt's id, plain form and tokens. A string, a chat or a list of ids is one prompt."""
+    if isinstance(prompts, os.PathLike) or hasattr(prompts, "columns"):
+        raise WorkbenchError(
+            f"prompts is a {type(prompts).__name__}. Pass one column of a table, or read a file "
+            "with wb.load_prompts."
+        )
     listed = several("prompts", prompts)
     if isinstance(listed[0], Integral | Mapping):
         listed = [listed]

@@ -18,6 +18,7 @@ from workbench.sampling.sampler import Sampler
 
 MAX_BYTES = 2**20
 PASSED_ON = (*INHERITED, "cache_policy", "max_bytes")
+TEXT_FIELDS = {"stop", "regex", "choices", "json_schema"}
 FIELDS = ("model", "prompts", "column", "grid", "samplers", "seeds", "store", *PASSED_ON)
 
 
@@ -50,6 +51,7 @@ def _arguments(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         return folder / Path(fields[name]).expanduser()
 
     arguments = {name: fields[name] for name in PASSED_ON if name in fields}
+    arguments |= {name: scalar(arguments[name]) for name in arguments.keys() - TEXT_FIELDS}
     arguments["model"] = path("model") if path("model").is_dir() else fields["model"]
     if isinstance(fields.get("prompts"), list):
         arguments["prompts"] = fields["prompts"]
@@ -57,10 +59,10 @@ def _arguments(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         arguments["prompts"] = load_prompts(path("prompts"), fields.get("column"))
     if "store" in fields:
         arguments["store"] = path("store")
-    seeds = fields.get("seeds", 1)
-    arguments["seeds"] = (
-        seeds if isinstance(seeds, list) else range(whole_number("seeds", seeds, 1))
-    )
+    if isinstance(seeds := scalar(fields.get("seeds", 1)), list):
+        arguments["seeds"] = [*map(scalar, seeds)]
+    else:
+        arguments["seeds"] = range(whole_number("seeds", seeds, 1))
     return arguments | {"samplers": _samplers(fields)}
 
 

@@ -118,7 +118,7 @@ def run_html(run: Run, divergence: tuple[Run, int | None] | None, *more: object)
         common = commonprefix([run.text, divergence[0].text])  # noqa: RUF071
         mid_word = run.text[len(common) :][:1].isalnum()
         shared = re.sub(r"[0-9A-Za-z']{1,30}\Z", "", common) if mid_word else common
-        fork = tag("span", cls="wb-fork", title=f"The baseline: {divergence[0].text:.400}")
+        fork = tag("span", cls="wb-parting", title=f"The baseline: {divergence[0].text:.400}")
         text = [theme.muted(_printable(shared)), fork, _printable(run.text[len(shared) :])]
         marks.append(theme.badge(f"parts at step {divergence[1]}", theme.ORANGE))
     elif divergence and divergence[0].key != run.key:
