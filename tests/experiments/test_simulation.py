@@ -1,11 +1,14 @@
 import json
+import random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
+from tests.caching.toys import toy
 from tests.support import ROOT
+from workbench.caching.eviction import POLICIES
 
 LOG = ROOT / "data/logs/chat-service.jsonl"
 paths = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4), min_size=1, max_size=25)
@@ -28,11 +31,13 @@ def naive_hits(requests, blocks, policy):
         prefixes = [tuple(request[: end + 1]) for end in range(len(request))]
         served.append(512 * sum(prefix in held for prefix in prefixes))
         for prefix in prefixes:
+            if len(request) > blocks and prefix not in held and len(held) == blocks:
+                break
             entry = held.setdefault(prefix, {"created": now, "hits": -1})
             entry.update(used=now, hits=entry["hits"] + 1)
         order = {"lru": ["used"], "lfu": ["hits", "used"], "fifo": ["created", "used"]}[policy]
         while len(held) > blocks:
-            leaves = held.keys() - {prefix[:-1] for prefix in held}
+            leaves = held.keys() - {prefix[:-1] for prefix in held} - set(prefixes)
             del held[min(leaves, key=lambda leaf: [held[leaf][key] for key in order])]
     return served
 
@@ -42,6 +47,27 @@ def test_matches_a_naive_cache(tmp_path, requests, blocks, policy):
     result = wb.simulate(mooncake(tmp_path, requests), 512 * blocks, policy)
     assert result.served == naive_hits(requests, blocks, policy)
     assert result.peak_tokens <= 512 * blocks
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("blocks", [3, 8])
+def test_matches_the_real_cache_while_each_request_adds_one_block(tmp_path, policy, blocks):
+    """Then the real tree's nodes are blocks too. A block is two tokens of eight bytes."""
+    cache, model = wb.PrefixCache(16 * blocks, policy), toy("plain")
+    rng, requests, served = random.Random(0), [[0]], []
+    for _ in range(120):
+        tokens = [name for name in requests[-1] for _ in range(2)]
+        context, reuse = cache.resume(model, tokens)
+        context.extend(tokens[reuse.reused :])
+        cache.store(context)
+        cache.store(context)
+        served.append(reuse.matched * 256)
+        held = {None: []}
+        for node in cache.nodes():
+            held[node.id] = [*held[node.parent], node.tokens[0]]
+        requests.append([*rng.choice(list(held.values())), rng.randrange(3)])
+    assert "evict" in {event.kind for event in cache.log}
+    assert wb.simulate(mooncake(tmp_path, requests[:-1]), 512 * blocks, policy).served == served
 
 
 @given(paths, st.integers(0, 8))

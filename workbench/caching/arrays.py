@@ -2,36 +2,42 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
 T = TypeVar("T")
+_ARRAYS, _SEQUENCES, _SCALARS = (mx.array, np.ndarray), (list, tuple, deque), (int, type(None))
 
 
-def _walk(value: Any, seen: set[int]) -> Iterator[mx.array | np.ndarray]:
-    if value is None or isinstance(value, int) or id(value) in seen:
-        return
-    seen.add(id(value))
-    if isinstance(value, mx.array | np.ndarray):
-        yield value
-    elif isinstance(value, list | tuple | deque | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _walk(item, seen)
-    elif hasattr(value, "__dict__") and not callable(value):
-        yield from _walk(vars(value), seen)
+def _walk(value: Any) -> list[Any]:
+    found, seen, stack = [], set(), [value]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, _SCALARS) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, _ARRAYS):
+            found.append(item)
+        elif isinstance(item, _SEQUENCES):
+            stack += reversed(item)
+        elif isinstance(item, dict):
+            stack += reversed(item.values())
+        elif hasattr(item, "__dict__") and not callable(item):
+            stack += reversed(vars(item).values())
+    return found
 
 
 def arrays_in(value: object) -> list[mx.array]:
     """Every MLX array reachable through containers and attributes, once each."""
-    return [array for array in _walk(value, set()) if isinstance(array, mx.array)]
+    return [array for array in _walk(value) if isinstance(array, mx.array)]
 
 
 def bytes_in(value: object) -> int:
     """The size of every MLX and NumPy array reachable from `value`."""
-    return sum(array.nbytes for array in _walk(value, set()))
+    return sum(array.nbytes for array in _walk(value))
 
 
 def evaluated(value: T) -> T:

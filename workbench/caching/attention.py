@@ -110,6 +110,12 @@ class Chunked(Attention):
     def landmarks(self, layer: Layer) -> tuple[int, ...]:
         return (layer.chunk_size,)
 
+    def capacity(self, layer: Layer) -> float:
+        return layer.chunk_size + 1  # The front is dropped before a token is added.
+
+    def live(self, layer: Layer, positions: np.ndarray) -> np.ndarray:
+        return positions >= layer.offset - layer.offset % layer.chunk_size
+
     def positions(self, layer: Layer, slots: int) -> np.ndarray:
         index = layer.start_position + np.arange(slots)
         return np.where(index < layer.offset, index, -1)
@@ -141,6 +147,13 @@ class Window(Attention):
     def landmarks(self, layer: Layer) -> tuple[int, ...]:
         return (layer.max_size,)
 
+    def capacity(self, layer: Layer) -> float:
+        return layer.max_size
+
+    def live(self, layer: Layer, positions: np.ndarray) -> np.ndarray:
+        recent = positions > layer.offset - layer.max_size + layer.keep
+        return (positions >= 0) & (recent | (positions < layer.keep))
+
     def _first(self, layer: Layer) -> int:
         """The position that the ring's oldest slot stands for."""
         slots = 0 if layer.keys is None else layer.keys.shape[2]
@@ -170,6 +183,9 @@ class Window(Attention):
                 return layer
             if self._oldest(layer) == keep:
                 return shallow(layer, offset=length, _idx=length)
+            # A wrapped ring can lose only its newest token. The others stay in their slots, so
+            # attention sums them in the same order as in a fresh run, and rounds alike.
+            return shallow(layer, offset=length, _idx=layer._idx - 1, stale_at=length)
         # One token short of a full ring, the first dropped token stays as the stale slot.
         start = max(self._oldest(layer), length - ring)
         stop = length if length < layer.max_size else start + ring

@@ -14,7 +14,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
-from workbench.caching.kinds import contents, layers_of
+from workbench.caching.kinds import contents, kind_of, layers_of
 from workbench.models.model import Model
 
 # Slots added when a batch runs out. Every split copies the spare ones too, so mlx-lm's 256 would
@@ -60,8 +60,9 @@ class Footprint:
         self._layers: Counter[tuple[int, float]] = Counter()  # (Bytes a slot, most slots).
         for layer in layers_of(cache):
             held = contents(layer)
-            if slots := int(np.count_nonzero(held.positions >= 0)):
-                self._layers[held.used_bytes // slots, getattr(layer, "max_size", math.inf)] += 1
+            if slots := int(np.count_nonzero(np.atleast_2d(held.positions)[0] >= 0)):
+                most = kind_of(layer).capacity(layer)
+                self._layers[held.used_bytes // slots, math.inf if math.isnan(most) else most] += 1
             else:
                 self._layers[held.used_bytes, 1] += 1
 

@@ -13,7 +13,6 @@ from workbench.caching.context_file import ContextFile, SavedContext, write_cont
 from workbench.caching.kinds import kind_of, layers_of, nested_like
 from workbench.caching.layer import Cache
 from workbench.caching.lossy import as_policy
-from workbench.caching.tape import CHUNK as CHUNK
 from workbench.caching.tape import Tape
 from workbench.errors import WorkbenchError, whole_number
 from workbench.models.model import Model

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.caching.context import Context
+from workbench.caching.layer import dtype_name
 from workbench.caching.reading import Reading, Source, Text, by_head, floats, read
 from workbench.errors import WorkbenchError
 
@@ -139,7 +140,7 @@ def _fresh(source: Source, text: Text, model: "Model | None") -> Context:
 
 def _tolerance(reading: Reading) -> float:
     keys = reading.contents.keys
-    computed_in = "float32" if keys is None else str(keys.dtype).rpartition(".")[2]
+    computed_in = "float32" if keys is None else dtype_name(keys)
     # Rounding can tip a number into the next bin, which later layers amplify. The bins span up
     # to twice the largest number, so this allows two of them.
     return max(

@@ -8,7 +8,7 @@ from workbench.errors import one_of
 
 
 class Usage(NamedTuple):
-    """What a policy may know of an entry. Times count requests, not seconds."""
+    """What a policy may know of an entry. Times count lookups and stores, not seconds."""
 
     last_used: int
     created: int
@@ -20,7 +20,8 @@ class Usage(NamedTuple):
 # The lowest priority is evicted first. It depends on the record alone, so it can sit in a heap.
 Eviction = Callable[[Usage], float | tuple[float, ...]]
 
-HALF_LIFE = 1000
+TICKS_PER_RUN = 3  # A run looks its prompt up, stores it, and stores it again with the reply.
+HALF_LIFE = 1000 * TICKS_PER_RUN
 
 
 def lru(entry: Usage) -> float:
@@ -39,7 +40,7 @@ def fifo(entry: Usage) -> float:
 
 
 def cost(entry: Usage) -> float:
-    """Least compute saved per byte first. Worth halves with each `HALF_LIFE` idle requests."""
+    """Least compute saved per byte first. Worth halves for each 1,000 runs without use."""
     worth = (1 + entry.hits) * max(entry.saved, 1) / max(entry.size, 1)
     return math.log2(worth) + entry.last_used / HALF_LIFE
 

@@ -1,6 +1,7 @@
 """What is asked of one layer's cache: what it holds, and how it is cut back, copied and saved."""
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +58,14 @@ class Kind:
         """Lengths at which it begins to forget, around which an audit should look."""
         return ()
 
+    def capacity(self, layer: Layer) -> float:
+        """The most tokens that it holds while decoding. NaN where that cannot be known."""
+        return math.inf if self.by_position else math.nan
+
+    def live(self, layer: Layer, positions: np.ndarray) -> np.ndarray:
+        """Which of the slots with these `positions` the next token reads."""
+        return positions >= 0
+
     def can_trim(self, layer: Layer, length: int) -> bool:
         """Whether cutting it back to its first `length` tokens is exact."""
         return False
@@ -76,6 +85,9 @@ class Kind:
     def detached(self, layer: Layer) -> Layer:
         """A layer taken out of a batch, made to let go of the other rows."""
         return layer
+
+    def settle(self, layer: Layer) -> None:
+        """Drop, in place, what only the earlier tokens of the finished pass needed."""
 
     def backup(self, layer: Layer) -> Layer | None:
         """A layer that stays good if the next forward pass is torn, where that costs no copy."""
@@ -112,6 +124,9 @@ class Recurrent(Kind):
 
     name = "recurrent"
     saves = True
+
+    def capacity(self, layer: Layer) -> float:
+        return 0
 
     def clone(self, layer: Layer) -> Layer:
         return shallow(layer, **tree_map(copy.copy, vars(layer)))

@@ -7,13 +7,14 @@ Arrays are replaced, never written to, so copies share them. Tokens keep their t
 import copy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import mlx.core as mx
 import numpy as np
 
 from workbench.caching.arrays import compact
-from workbench.caching.kinds import KINDS, Contents, Kind
+from workbench.caching.kinds import KINDS
+from workbench.caching.layer import Contents, Kind, dtype_name
 from workbench.caching.lossy_codecs import Codec, Parts
 from workbench.errors import WorkbenchError
 
@@ -82,6 +83,13 @@ class LossyKVCache:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in (*self._keys, *self._values, *self._positions))
 
+    @property
+    def keys(self) -> NoReturn:
+        raise WorkbenchError(
+            "This model reaches into its cache's arrays, so they cannot be stored under the cache "
+            f"policy {self.policy.name!r}. Leave the policy out."
+        )
+
     def size(self) -> int:
         """Tokens held in each head."""
         return self._keys[0].shape[2] if self._keys else 0
@@ -125,10 +133,9 @@ class LossyKVCache:
                 f"A {self.policy.name!r} cache cannot take {rows} rows of {count} tokens at once. "
                 "Feed it through a wb.Context."
             )
-        if self._overflows(1):
-            self.select(np.flatnonzero(self._in_window(self.positions(), self.offset)))
+        self.slide(room=1)
         self._dims = (keys.shape[3], values.shape[3])
-        self.dtype = str(keys.dtype).rpartition(".")[2]
+        self.dtype = dtype_name(keys)
         key_codec, value_codec = self._codecs()
         self._keys = _appended(self._keys, key_codec.encode(keys))
         self._values = _appended(self._values, value_codec.encode(values))
@@ -137,10 +144,12 @@ class LossyKVCache:
             position = mx.full((1, heads, 1, 1), self.offset - 1, mx.int32)
             self._positions = _appended(self._positions, (position,))
             self._apply_rule()
-        fetched = self.keys_and_values()
-        if self._overflows(0):  # The chunk's earlier tokens needed more than its last one does.
-            self.select(np.flatnonzero(self._in_window(self.positions(), self.offset - 1)))
-        return fetched
+        return self.keys_and_values()
+
+    def slide(self, room: int) -> None:
+        """Drop what has left a plain window, or will have once `room` more tokens are read."""
+        if self._overflows(room):
+            self.select(np.flatnonzero(self._in_window(self.positions(), self.offset - 1 + room)))
 
     def _codecs(self) -> tuple[Codec, Codec]:
         return Codec(self.policy.keys, self._dims[0]), Codec(self.policy.values, self._dims[1])
@@ -192,6 +201,13 @@ class Lossy(Kind):
 
     def forgets(self, layer: LossyKVCache) -> bool:
         return layer.policy.evicts
+
+    def capacity(self, layer: LossyKVCache) -> float:
+        return layer.policy.capacity
+
+    def settle(self, layer: LossyKVCache) -> None:
+        # Not sooner, since a later layer may share these keys.
+        layer.slide(room=0)
 
     def can_trim(self, layer: LossyKVCache, length: int) -> bool:
         return layer.size() == layer.offset or length >= layer.offset

@@ -175,7 +175,7 @@ class Store:
         del parent.children[tokens[0]]
         self.nbytes -= freed
         parent.remember_loss(tokens, "evicted")
-        self.note("evict", leaf, tokens, freed, f"Last used at request {leaf.last_used:,}.")
+        self.note("evict", leaf, tokens, freed, f"Last used at time {leaf.last_used:,}.")
         for node in chain:
             node.release()
         self._enqueue(parent)

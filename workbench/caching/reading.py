@@ -1,6 +1,5 @@
 """One way in for the inspectors: a Context or a bare cache list, read layer by layer."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,8 @@ import numpy as np
 
 from workbench.caching.arrays import arrays_in
 from workbench.caching.context import Context
-from workbench.caching.kinds import KINDS, UNKNOWN, Contents, Layer, contents, kind_of, leaves
+from workbench.caching.kinds import KINDS, UNKNOWN, kind_of, leaves
+from workbench.caching.layer import Contents, Layer
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
@@ -74,20 +74,7 @@ def _reading(label: str, layer: Layer) -> Reading:
     is_known = kind is not UNKNOWN or hasattr(layer, "left_padding")
     if is_known and any(array.shape[:1] > (1,) for array in arrays_in(layer)):
         raise WorkbenchError(f"Layer {label} holds a batch. Inspect one row of it at a time.")
-    if kind is kind_of(layer):
-        held = contents(layer)
-    else:
-        held = replace(kind.contents(layer), kind=type(layer).__name__, can_trim=False)
-    positions, live = held.positions, held.positions >= 0
-    capacity = math.inf if kind.by_position else math.nan
-    if kind.name == "window":
-        capacity = layer.max_size
-        live &= (positions < layer.keep) | (positions > layer.offset - capacity + layer.keep)
-    elif kind.name == "chunked":
-        capacity = layer.chunk_size + 1  # The front is dropped before a token is added.
-        live &= positions >= layer.offset - layer.offset % layer.chunk_size
-    elif kind.name == "lossy":
-        capacity = layer.policy.capacity
-    elif kind.name == "recurrent":
-        capacity = 0
-    return Reading(label, held, capacity, live)
+    held = kind.contents(layer)
+    if kind is not kind_of(layer):
+        held = replace(held, kind=type(layer).__name__, can_trim=False)
+    return Reading(label, held, kind.capacity(layer), kind.live(layer, held.positions))

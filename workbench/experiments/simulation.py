@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench.atomic import PathLike
-from workbench.caching.eviction import POLICIES, Eviction, Usage, as_eviction
+from workbench.caching.eviction import POLICIES, TICKS_PER_RUN, Eviction, Usage, as_eviction
 from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.files.logs import LoggedRequest, RequestLog, load_log
 
@@ -105,51 +105,77 @@ class _Block:
     next_use: int = 0
 
 
+class _Blocks:
+    """The blocks held. One is useless without its prefix, so only leaves are evicted."""
+
+    def __init__(self, priority: Callable[[_Block], Any]) -> None:
+        self.held: dict[int, _Block] = {}
+        self.used = self.evictions = 0
+        self._priority = priority
+        self._leaves: list[tuple[Any, int, int]] = []  # (priority, last use, id); may be stale.
+
+    def add(self, name: int, parent: _Block | None, size: int, now: int) -> _Block:
+        block = self.held[name] = _Block(name, parent, size, now)
+        self.used += size
+        if parent is not None:
+            parent.children += 1
+        return block
+
+    def enqueue(self, block: _Block | None) -> None:
+        if block is not None and not block.children:
+            heapq.heappush(self._leaves, (self._priority(block), block.last_used, block.name))
+
+    def evict_down_to(self, room: float, spare: _Block | None) -> None:
+        while self.used > room and self._leaves:
+            _, last_used, name = heapq.heappop(self._leaves)
+            block = self.held.get(name)
+            if block is None or block is spare or block.children or block.last_used != last_used:
+                continue
+            del self.held[name]
+            self.used -= block.size
+            self.evictions += 1
+            if block.parent is not None:
+                block.parent.children -= 1
+                self.enqueue(block.parent)
+
+
 def _replay(log: RequestLog, capacity: int | None, policy: str | Eviction) -> Simulation:
-    """As in the real cache, a block is useless without its prefix, so only leaves are evicted."""
+    """As in `PrefixCache`, a request never evicts itself, and one too large evicts nothing.
+
+    Belady's rule is free of both limits, or it would be no bound.
+    """
     room = math.inf if capacity is None else whole_number("capacity_tokens", capacity)
     asked = sum(request.prompt_size for request in log.requests)
     if not asked:
         raise WorkbenchError("The log has no prompt tokens, so it has no hit rate.")
-    priority = _priority(policy)
+    cache = _Blocks(_priority(policy))
     future = _next_uses(log.requests) if policy == "belady" else None
-    held: dict[int, _Block] = {}
-    leaves: list[tuple[Any, int, int]] = []  # (priority, last use, block id); may be stale.
-    served = []
-    used = peak = evictions = 0
-    for now, request in enumerate(log.requests):
-        hit = 0
-        block = None
+    served, peak = [], 0
+    for index, request in enumerate(log.requests):
+        now, hit, last = index * TICKS_PER_RUN, 0, None
+        may_evict = future or sum(request.sizes) <= room
         for depth, (name, size) in enumerate(zip(request.blocks, request.sizes, strict=True)):
-            parent, block = block, held.get(name)
+            block = cache.held.get(name)
             if block is None:
-                block = held[name] = _Block(name, parent, size, now)
-                used += size
-                if parent is not None:
-                    parent.children += 1
+                if not may_evict and cache.used + size > room:
+                    break
+                block = cache.add(name, last, size, now)
             elif depth < request.prompt_blocks:
                 hit += min(size, block.size)
                 block.hits += 1
-            block.last_used = now
-            if future is not None:
-                block.next_use = future[now][depth]
+            block.last_used, last = now, block
+            if future:
+                block.next_use = future[index][depth]
         served.append(hit)
-        if block is not None and not block.children:
-            heapq.heappush(leaves, (priority(block), now, block.name))
-        while used > room:
-            _, last_used, name = heapq.heappop(leaves)
-            block = held.get(name)
-            if block is None or block.children or block.last_used != last_used:
-                continue
-            del held[name]
-            used -= block.size
-            evictions += 1
-            if (parent := block.parent) is not None:
-                parent.children -= 1
-                if not parent.children:
-                    heapq.heappush(leaves, (priority(parent), parent.last_used, parent.name))
-        peak = max(peak, used)
-    return Simulation(log, capacity, _name(policy), sum(served) / asked, evictions, peak, served)
+        if future:
+            cache.enqueue(last)
+            cache.evict_down_to(room, spare=None)
+        else:
+            cache.evict_down_to(room, spare=last)
+            cache.enqueue(last)
+        peak = max(peak, cache.used)
+    hit_rate = sum(served) / asked
+    return Simulation(log, capacity, _name(policy), hit_rate, cache.evictions, peak, served)
 
 
 def _priority(policy: str | Eviction) -> Callable[[_Block], Any]:

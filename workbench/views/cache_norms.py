@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _LABELS = 72  # Token labels that fit under a map.
 _PIXELS = 600  # Past this many positions, a column shows the most extreme of several.
 _GROUND = 0.14  # The opacity of the grey that stands for zero.
+_UNMARKED = "Grey agrees; blank is not held by both."
 _NOT_FINITE = {"NaN or infinite": theme.PURPLE}
 
 
@@ -95,7 +96,7 @@ def diff_parts(diff: "CacheDiff") -> list[Html]:
             for layer, errors in diff.errors.items()
         }
         key = theme.ramp("just past the tolerance", "wholly different, missing or NaN", theme.RED)
-        parts += [_map(shades, diff.text, theme.RED), theme.legend({}, key)]
+        parts += [_map(shades, diff.text, theme.RED), theme.legend({}, key, _UNMARKED)]
     rows = [
         [d.layer, d.head, d.position, d.token and theme.token(d.token), d.reason, d.count]
         for d in diff.differences
