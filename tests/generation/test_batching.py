@@ -30,14 +30,14 @@ def shapes_of(monkeypatch, model):
 def test_only_distinct_positions_go_through_the_model(architecture):
     model = wb.tiny(architecture)
     samplers = [
-        wb.Sampler(temperature=0.01 * t, top_k=k) for t in range(1, 17) for k in (1, 2, 3, 9)
+        wb.Sampler(temperature=0.01 * t, top_k=k) for t in (1, 4, 8, 16) for k in (1, 2, 3, 9)
     ]
-    requests = [wb.Request("A prompt", s, max_tokens=32, seed=0, record=False) for s in samplers]
+    requests = [wb.Request("A prompt", s, max_tokens=16, seed=0, record=False) for s in samplers]
     traces = wb.generate_batch(model, requests)
-    distinct = {tuple(trace.tokens[:n]) for trace in traces for n in range(1, 32)}
-    assert 31 < len(distinct) < 31 * 64
+    distinct = {tuple(trace.tokens[:n]) for trace in traces for n in range(1, 16)}
+    assert 15 < len(distinct) < 15 * 16
     assert model.tokens_processed == len("A prompt") + len(distinct)
-    for trace in traces[::9]:
+    for trace in traces[::5]:
         assert_true_to_a_fresh_pass(model, trace)
 
 

@@ -77,6 +77,7 @@ def test_a_token_may_be_given_as_text():
         ((-1,), {}, "from 0 to 3"),
         ((0, 256), {}, "outside the vocabulary"),
         ((0, "two"), {}, "3 tokens"),
+        ((0, WARM), {}, "goes in sampler="),
         ((1, 5), {"max_tokens": 0}, "has no place"),
         ((0,), {"regex": "a"}, "keeps its trace's regex"),
         ((0,), {"cache_policy": "q8"}, "cache policy"),

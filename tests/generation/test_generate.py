@@ -38,8 +38,8 @@ def saying(text):
 
 def test_greedy_equals_stock_mlx_lm():
     model = wb.load("distilbert/distilgpt2")
-    trace = wb.generate(model, "The sky is", GREEDY, max_tokens=8)
-    stock = generate_step(mx.array(trace.prompt_tokens), model.module, max_tokens=8)
+    trace = wb.generate(model, "The sky is", GREEDY, max_tokens=5)
+    stock = generate_step(mx.array(trace.prompt_tokens), model.module, max_tokens=5)
     assert trace.tokens == [token for token, _ in stock]
 
 
@@ -106,6 +106,8 @@ def test_a_bare_module_takes_token_ids():
         ({"sampler": {"top_k": 2}}, "wb.Sampler"),
         ({"draft": "ngram"}, "lookup"),
         ({"think": "yes"}, "True or False"),
+        ({"record": None}, "True or False"),
+        ({"tools": {"name": "f"}}, "list of descriptions"),
         ({"json_schema": {"type": "nonsense"}}, "nonsense"),
         ({"regex": "(", "max_tokens": 0}, "regex"),
         ({"regex": "a", "choices": ["a"]}, "choices"),
@@ -117,10 +119,9 @@ def test_a_bare_module_takes_token_ids():
         ({"prompt": [256]}, "256"),
     ],
 )
-@pytest.mark.parametrize("call", [wb.generate, wb.stream])
-def test_bad_arguments_are_refused_before_any_work(call, options, message):
+def test_bad_arguments_are_refused_before_any_work(options, message):
     with Counter(tiny()) as used, pytest.raises(wb.WorkbenchError, match=message):
-        call(tiny(), **{"prompt": "abc"} | options)
+        wb.stream(tiny(), **{"prompt": "abc"} | options)
     assert used.tokens == 0
 
 

@@ -28,7 +28,7 @@ def test_each_number_equals_its_float64_definition(sampler, seed, shift, record)
         kept, finite = final > 0, raw > 0
         assert step.raw_prob == pytest.approx(raw[step.token], rel=1e-11)
         assert step.surprise == pytest.approx(-np.log(raw[step.token]), abs=1e-11)
-        assert step.final_prob == final[step.token]
+        assert step.final_prob == pytest.approx(final[step.token], rel=1e-11)
         kl = final[kept] @ np.log(final[kept] / raw[kept])
         assert step.distortion == pytest.approx(kl, abs=1e-11)
         if record:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from workbench.caching.context import Context
 from workbench.errors import WorkbenchError, whole_number
 from workbench.generation.drafts import check_draft
@@ -47,6 +49,11 @@ def _check_origin(model: Model, trace: Trace) -> None:
 
 
 def _token_id(model: Model, token: int | str) -> int:
+    if not isinstance(token, str | int | np.integer):
+        raise WorkbenchError(
+            f"token must be an id or one token's text, not {token!r:.60}. Another sampler goes in "
+            "sampler=."
+        )
     if not isinstance(token, str):
         return model.check_tokens([token])[0]
     ids = model.encode_text(token)

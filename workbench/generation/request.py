@@ -63,8 +63,11 @@ class Request:
                 f"draft must be a model from wb.load, or 'lookup', not {self.draft!r:.60}."
             )
         for name in ("chat", "think", "record"):
-            if getattr(self, name) not in (True, False, None):
-                raise WorkbenchError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+            value = getattr(self, name)
+            if value not in (True, False) and (value is not None or name == "record"):
+                raise WorkbenchError(f"{name} must be True or False, not {value!r}.")
+        if self.tools is not None and not isinstance(self.tools, list | tuple):
+            raise WorkbenchError(f"tools must be a list of descriptions, not {self.tools!r:.60}.")
         self._set("max_tokens", whole_number("max_tokens", self.max_tokens))
         self._set("stop", _stop_strings(self.stop))
         if self.seed is not None:

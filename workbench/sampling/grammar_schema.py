@@ -67,7 +67,7 @@ def narrow(schema: Any, depth: int = 0) -> None:
 
 def _narrow_bounds(schema: dict[str, Any]) -> None:
     for keyword, side in _BOUNDS.items():
-        bound = schema.get(keyword)
+        bound: Any = schema.get(keyword)
         if type(bound) is int and side * bound > _EXACT_INTEGERS:
             schema[keyword] = side * _EXACT_INTEGERS
         elif type(bound) in (int, float) and keyword.startswith("exclusive") and side * bound <= 0:

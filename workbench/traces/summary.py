@@ -99,13 +99,15 @@ def _normalizer(raw: Candidates) -> tuple[float, float]:
 
 
 def _odds(draw: Draw, token: int, top: float, log_total: float) -> Odds:
-    raw = draw.path[0]
+    raw, final = draw.path[0], draw.path[-1]
     surprise = abs(float(raw.logits_of(token)) - top - log_total)
-    if draw.path[-1] is raw and not draw.coins:
-        return Odds(draw.prob(token), surprise, 0.0)
-    log_ratio = np.log(np.maximum(draw.probs, 1e-300)) - (raw.logits_of(draw.ids) - top)
-    distortion = float(np.einsum("i,i", draw.probs, log_ratio)) + log_total
-    return Odds(draw.prob(token), surprise, max(distortion, 0.0))
+    if final is raw and not draw.coins:
+        return Odds(math.exp(-surprise), surprise, 0.0)
+    probs = draw.probs
+    entropy = np.einsum("i,i", probs, -np.log(probs.clip(1e-300))) if draw.coins else final.entropy
+    logits = raw.scores if len(probs) == len(raw) else raw.logits_of(draw.ids)
+    cross_entropy = log_total - np.einsum("i,i", probs, np.subtract(logits, top, dtype=np.float64))
+    return Odds(draw.prob(token), surprise, max(float(cross_entropy - entropy), 0.0))
 
 
 def _forced_by(draw: Draw, token: int) -> str | None:

@@ -83,7 +83,7 @@ class Player:
         self._tape = tape
         self._sampler = sampler
         # Mirostat's state depends on every earlier row of logits, so all its states are kept. Any
-        # other follows from the tokens, and only the latest are kept, to make reading in order cheap.
+        # other follows from the tokens, and only the latest are kept, for reading in order.
         self._remembers = any(s.init and not isinstance(s, Constraint) for s in sampler.stages)
         self._states: dict[int, State] = {}
         self._warned = False

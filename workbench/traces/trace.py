@@ -225,6 +225,7 @@ class Trace:
     def __repr__(self) -> str:
         text = self.text if len(self.text) <= 200 else f"{self.text[:200]}…"
         status = f"{self.finish_reason or 'running'}{', cut short' if self.cut_short else ''}"
+        status += f", {self.error}" if self.error else ""
         return f"<Trace of {len(self):,} tokens ({status}): {text!r}>"
 
     def _repr_html_(self) -> str:

@@ -58,11 +58,13 @@ def batch_html(traces: Sequence[Trace], timeline: Timeline) -> Html:
         ending = theme.join([_ending(trace.finish_reason), unfinished], " ")
         return [row, prompt, written, len(trace), ending]
 
+    table = theme.table(["row", "prompt", "text", "tokens", "ended"], map(cells, shown))
     return theme.card(
         "Batch",
-        theme.table(["row", "prompt", "text", "tokens", "ended"], map(cells, shown)),
+        tag("div", table, cls="wb-batch"),
         _omitted(len(shown), len(traces)),
         facts=_facts(timeline),
+        css=_CSS,
     )
 
 
