@@ -55,23 +55,41 @@ def painted(lab: Lab, output: Locator) -> None:
     output.locator(".wb-current").wait_for()
 
 
-def typed_and_checked(lab: Lab, output: Locator) -> None:
-    for name in ("Type it", "Checkpoint", "Check against a fresh pass"):
+def press(output: Locator, *names: str) -> None:
+    for name in names:
         output.get_by_role("button", name=name, exact=True).click()
-        lab.page.wait_for_timeout(500)
-        lab.value("explorer.wait()")
+    output.page.mouse.move(0, 0)
+
+
+def hovered(lab: Lab, output: Locator) -> None:
+    output.locator(".wb-t").nth(13).hover()
+
+
+def typed_and_checked(lab: Lab, output: Locator) -> None:
+    press(output, "Type it", "Checkpoint", "Predict", "Check against a fresh pass")
+    output.get_by_text("The caches agree").wait_for()
+    lab.value("explorer.wait()")
+
+
+def two_chats(lab: Lab, output: Locator) -> None:
+    output.get_by_role("tab", name="Prefix cache").click()
+    press(output, "Send", "New chat")
+    output.get_by_label("Message").fill("Why is grass green?")
+    press(output, "Send")
+    output.locator(".wb-log").get_by_text("hit", exact=True).wait_for()
 
 
 def middle_cell(lab: Lab, output: Locator) -> None:
     output.locator(".wb-heatmap button").nth(4).click()
-    output.get_by_role("button", name="Open in tuner").first.wait_for()
+    output.locator(".wb-pager").get_by_text("temperature=1.0, top_p=0.9").wait_for()
 
 
 SHOTS = [
     Shot("tuner", TUNER, painted),
-    Shot("trace", "trace"),
+    Shot("trace", "trace", hovered),
     Shot("step", "trace[13]"),
     Shot("cache-explorer", "explorer = wb.explore_cache(); explorer", typed_and_checked),
+    Shot("prefix-explorer", "wb.explore_cache(model)", two_chats),
     Shot("cache-norms", NORMS),
     Shot("sweep-explorer", SWEEP, middle_cell),
     Shot("tuner-compare", COMPARISON, painted, theme="dark"),
@@ -80,7 +98,7 @@ SHOTS = [
 
 def main(names: list[str]) -> None:
     IMAGES.mkdir(parents=True, exist_ok=True)
-    with Lab(width=1400, height=1100, scale=2) as lab:
+    with Lab(width=1230, height=1100, scale=2) as lab:
         lab.run(SETUP)
         for shot in SHOTS:
             if names and shot.name not in names:
@@ -88,7 +106,9 @@ def main(names: list[str]) -> None:
             lab.clear()
             lab.theme(shot.theme)
             output = lab.run(shot.code)
+            lab.page.mouse.move(0, 0)
             shot.pose(lab, output)
+            lab.page.evaluate("document.activeElement.blur()")
             outermost = output.locator(".jupyter-widgets, .wb, img").first
             lab.screenshot(outermost, IMAGES / f"{shot.name}.png")
             print(f"docs/images/{shot.name}.png")

@@ -92,7 +92,7 @@ def test_a_pinned_setting_follows_to_a_new_prompt_under_the_same_seed(tuner, mod
     b = tuner.generate("Twice", seed=None, max_tokens=10)
     a = wb.generate(model, "Twice", SAMPLER, max_tokens=10, seed=b.seed)
     assert tuner.pinned.trace.tokens == a.tokens
-    assert ">A</th>" in painted(tuner).candidates.html
+    assert ">A</th>" in painted(tuner).account.html
 
 
 def test_pinning_a_moved_slider_keeps_the_text_that_it_writes(tuner, trace, model):
@@ -156,7 +156,7 @@ def test_every_stage_of_every_engine_gets_controls_and_runs(trace, engine):
     for name in tuner.addable.keys() & STAGES.keys():
         tuner.widget.add.value = name
         assert name in names(tuner)
-        assert name in painted(tuner).funnel.html and "wb-error" not in tuner.widget.notes.html
+        assert name in painted(tuner).account.html and "wb-error" not in tuner.widget.notes.html
         tuner.sampler = wb.Sampler(engine)
     tuner.close()
 
@@ -183,7 +183,7 @@ def test_a_search_gives_the_fate_of_any_token(tuner, trace):
     last = int(trace.logits(4).argmin())
     tuner.widget.search.value = f"#{last}"
     assert tuner.fate(last).removed_by == "top_k"
-    assert "rank 256" in painted(tuner).candidates.html
+    assert "rank 256" in painted(tuner).account.html
 
 
 def test_a_cell_may_use_the_model_during_a_run_and_stop_keeps_the_text(tuner, trace, model):
@@ -211,7 +211,7 @@ def test_a_failing_run_is_reported(tuner):
 def test_a_saved_trace_with_a_users_stage_shows_as_recorded(model, tmp_path):
     wb.generate(model, "a", wb.Sampler.chain(push), max_tokens=4).save(tmp_path / "t")
     tuner = wb.tune(wb.load_trace(tmp_path / "t"))
-    assert "as recorded" in painted(tuner).verdict.html and "push" in painted(tuner).funnel.html
+    assert "as recorded" in painted(tuner).verdict.html and "push" in painted(tuner).account.html
     tuner.remove_stage("push")
     assert "as recorded" not in painted(tuner).verdict.html
     tuner.close()

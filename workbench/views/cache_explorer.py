@@ -205,6 +205,7 @@ class _ChatTab(_Tab):
                 prompt,
                 prefix_cache=self.cache,
                 max_tokens=length,
+                seed=0,  # So that a turn sent again, warm or cold, gets the same reply.
                 cache_policy=self.policy,
                 record=False,
             )

@@ -3,12 +3,11 @@ export default {
     const draw = () => {
       // Redrawing must not take the keyboard's place away.
       const { action, value } = el.contains(document.activeElement) ? document.activeElement.dataset : {};
-      const scrolled = el.scrollTop;
       const before = el.querySelector(".wb-current")?.dataset.value;
+      const scrolled = before && el.scrollTop; // Reading it forces a layout, so only a list does.
       el.innerHTML = model.get("html");
-      el.scrollTop = scrolled;
       const current = el.querySelector(".wb-current");
-      if (current && current.dataset.value !== before) el.scrollTop = current.offsetTop - el.clientHeight / 2;
+      if (current) el.scrollTop = current.dataset.value === before ? scrolled : current.offsetTop - el.clientHeight / 2;
       if (action) el.querySelector(`[data-action="${action}"][data-value="${value}"]`)?.focus({ preventScroll: true });
     };
     const press = async (event) => {

@@ -75,12 +75,12 @@ def join(parts: Iterable[object], separator: object = "") -> Html:
 
 def tag(name: str, *children: object, cls: str | None = None, **attributes: object) -> Html:
     """An element, HTML or SVG. `data_id=3` gives `data-id="3"`; None is left out."""
-    written = "".join(
-        f' {key.replace("_", "-")}="{escape(str(value))}"'
-        for key, value in {"class": cls, **attributes}.items()
-        if value is not None
-    )
-    return Html(f"<{name}{written}>{join(children)}</{name}>")
+    written = f' class="{html.escape(cls)}"' if cls is not None else ""
+    for key, value in attributes.items():
+        if value is not None:
+            written += f' {key.replace("_", "-")}="{escape(str(value))}"'
+    content = "".join([escape(child) for child in children if child is not None])
+    return Html(f"<{name}{written}>{content}</{name}>")
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -136,7 +136,7 @@ def bar(share: float, label: object = None, colour: str = BLUE) -> Html:
 
 def meter(share: float, label: object, colour: str = BLUE) -> Html:
     """A `bar` with its label on it, for a narrow column."""
-    style = f"--share:{_unit(share):.1%};--tone:{tint(colour, 0.45)}"
+    style = f"--share:{_unit(share):.1%};--tone:{tint(colour, 0.5)}"
     return tag("span", label, cls="wb-meter", style=style)
 
 

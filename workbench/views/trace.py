@@ -102,11 +102,12 @@ def _hoverable(step: Step, piece: str, peak: bool) -> Html:
         rivals = leaders(step, _LINES)
     else:
         rivals = [Alternative(step.token, step.text, step.raw_prob, step.final_prob, None)]
-    lines.append(f"  {'model':>6} {'final':>10}")
+    lines.append(f"  {'model':>6} {'final':>13}")
     for token, label, raw, final, remover in rivals:
-        outcome = f"✕ {remover:.8}" if remover and not final else percent(final)
+        outcome = f"✕ {remover}" if remover and not final else percent(final)
+        outcome = outcome if len(outcome) <= 13 else f"{outcome:.12}…"
         mark = "▸" if token == step.token else " "
-        lines.append(f"{mark} {percent(raw):>6} {outcome:>10}  \u2068{theme.visible(label)}\u2069")
+        lines.append(f"{mark} {percent(raw):>6} {outcome:>13}  \u2068{theme.visible(label)}\u2069")
     widths = [rival.raw_prob for rival in rivals] + [0] * (_LINES - len(rivals))
     bars = ",".join(f"{width:.0%} 18px" for width in widths)
     classes = [*_impossible(step), *["peak"] * peak]

@@ -287,9 +287,10 @@ class Tuner:
                 read()
             finally:
                 self.stop()  # After an interrupt or a failure, no run is left half alive.
+                self.on_change()
         else:
             self._worker.submit(read)
-        self.on_change()
+            self.on_change()
         return runs[0].trace
 
     def _failed(self, message: str) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+from workbench.errors import WorkbenchError
 from workbench.traces.replay import Replay, ReplayStep
 from workbench.traces.trace import Trace
 from workbench.views import step as step_view
@@ -25,9 +26,9 @@ if TYPE_CHECKING:
     from workbench.views.tuner import Tuner
 
 SLICE = 8  # Steps of work between looks at whether anyone still wants it.
-GLANCE = 24  # Steps to scan before the first paint, which settles most changes in one.
+GLANCE = 24  # Steps to scan before the marks move, which settles most changes in one go.
 BATCH = 256  # Tokens of a long text that are shown at a time.
-SCAN_PAUSE = 0.02  # Seconds before a long scan, in which the kernel's threads send the picture.
+SEND_PAUSE = 0.015  # Seconds without the GIL, in which the kernel's threads send a picture.
 STREAM_PAUSE = 0.05  # Seconds between pictures of a growing text, to leave the model the CPU.
 
 
@@ -53,23 +54,27 @@ class Painter:
         self.text, self.text_a = TextPane("text-b", act), TextPane("text-a")
         self.side, self.side_a = Pane("side", act), Pane("side")
         self.verdict, self.title = Pane("verdict", act), Pane("title")
-        self.candidates, self.funnel = Pane("candidates", act), Pane("stages")
-        self.tree = Pane("branches", act)
+        self.account = Pane("account", act)  # The candidates and the funnel, in one message.
+        self.tree, self.exported = Pane("branches", act), Pane("export")
+        self.format = "python"  # Of the export.
         self.found: list[int] | None = None  # The tokens of a search.
-        self.step = 0  # The one that `candidates` shows.
+        self.step = 0  # The one that `account` shows.
         self.worker = Worker(on_error)
         self._tuner = tuner
         self._texts: WeakKeyDictionary[Trace, _Text] = WeakKeyDictionary()
         self._replays: dict[str, tuple[object, Replay]] = {}
         self._asked = False  # A picture is waiting, and will show whatever is newest.
+        self._written = 0
         self._subject: object = None
 
     def refresh(self) -> None:
         """Ask for a picture. A new token lets the last one finish; any other change ends it."""
         tuner = self._tuner
-        subject = tuner.trace, tuner.sampler, tuner.step, tuner.pinned, self.found, tuner.busy
-        if subject != self._subject or not self._asked:
-            replace, self._subject, self._asked = subject != self._subject, subject, True
+        subject = tuner.trace, tuner.sampler, tuner.step, tuner.pinned, self.found, self.format
+        written = sum(len(b.trace) + bool(b.trace.finish_reason) for b in tuner.branches)
+        replace = subject != self._subject
+        if replace or (written != self._written and not self._asked):
+            self._subject, self._written, self._asked = subject, written, True
             self.worker.submit(self._paint, replace=replace)
 
     def _paint(self, stop: threading.Event) -> None:
@@ -78,6 +83,7 @@ class Painter:
         trace, pinned = tuner.trace, tuner.pinned
         if trace is None:
             self.verdict.html = theme.muted("Write a prompt and press Generate.")
+            self._paint_export()
             return
         self.step = min(tuner.step, len(trace) - 1)
         with suppress(Stale):
@@ -85,6 +91,7 @@ class Painter:
                 self._paint_all(trace, tuner.sampler, pinned, stop)
             except Exception as error:  # A user's stage may raise anything.
                 self._paint_recorded(trace, describe(error))
+                self._paint_export()
                 self._paint_text(self.text, trace, stop)
         if tuner.busy:
             stop.wait(STREAM_PAUSE)
@@ -94,6 +101,8 @@ class Painter:
     ) -> None:
         replay = self._replay("B", trace, sampler)
         self._paint_step(replay, pinned, stop)
+        stop.wait(SEND_PAUSE)
+        self._paint_export()
         settled = _settle(replay, GLANCE)
         at = _divergence(replay) if settled else None
         self._paint_marks(replay, pinned, at)
@@ -104,7 +113,7 @@ class Painter:
             self.side_a.html, self.side.html = panels.sides(pinned, Pinned(sampler, trace))
             self._paint_text(self.text_a, pinned.trace, stop)
         if not settled:
-            stop.wait(SCAN_PAUSE)
+            stop.wait(SEND_PAUSE)
             at = _scan(replay, stop)
             self._paint_marks(replay, pinned, at)
         barred = _barred(replay, chosen, stop)
@@ -117,15 +126,21 @@ class Painter:
 
     def _paint_step(self, replay: Replay, pinned: Pinned | None, stop: threading.Event) -> None:
         if self.step < 0:
-            self.candidates.html = self.funnel.html = self.title.html = ""
+            self.account.html = self.title.html = ""
             return
         now, other = _reach(replay, self.step, stop), None
         if pinned is not None:
             under_a = self._replay("A on B", replay.trace, pinned.sampler)
             other = _reach(under_a, self.step, stop).explanation
         account, live = now.explanation, self._tuner.model is not None
-        self.candidates.html = panels.candidates(now, account, other, self.found, live)
-        self.funnel.html = step_view.funnel(account)
+        candidates = panels.candidates(now, account, other, self.found, live)
+        self.account.html = panels.account(candidates, step_view.funnel(account))
+
+    def _paint_export(self) -> None:
+        try:
+            self.exported.html = panels.export(*self._tuner.export(self.format))
+        except WorkbenchError as error:
+            self.exported.html = theme.note(str(error), kind="error")
 
     def _paint_marks(self, replay: Replay, pinned: Pinned | None, at: int | None) -> None:
         parts = None if pinned is None else parting(pinned.trace, replay.trace)
@@ -141,7 +156,7 @@ class Painter:
         self.text.marks = {"selected": self.step}
         if self.step >= 0:
             self.title.html = panels.step_title(trace, self.step, None)
-            self.candidates.html, self.funnel.html = step_view.recorded_account(trace[self.step])
+            self.account.html = panels.account(*step_view.recorded_account(trace[self.step]))
 
     def _paint_text(self, pane: TextPane, trace: Trace, stop: threading.Event) -> list[int]:
         """Show a trace's tokens, and return the steps that the user chose."""

@@ -24,7 +24,7 @@ _PREVIEW = 12  # Tokens of a branch that its row shows.
 
 def candidates(
     now: ReplayStep,
-    account: Explanation,
+    own: Explanation,
     pinned: Explanation | None,
     found: Sequence[int] | None,
     live: bool,
@@ -32,8 +32,8 @@ def candidates(
     """The leading tokens, or those that a search `found`, under setting B and any pinned A."""
     if found is None:
         wanted = [now.old_token] if pinned is None else [now.old_token, pinned.token]
-        fates = step_view.contenders(account, *wanted)
-    elif not (fates := [account.fate(token) for token in found[:_FOUND]]):
+        fates = step_view.contenders(own, *wanted)
+    elif not (fates := [own.fate(token) for token in found[:_FOUND]]):
         return muted("No token contains that. Try its first few characters.")
     ends = {"final": [step_view.outcome(fate) for fate in fates]}
     if pinned is not None:
@@ -50,6 +50,11 @@ def candidates(
         badges[now.token] = theme.badge("B draws", theme.BLUE)
     table = step_view.candidates(ends, badges, chip, "click to branch" if live else "token")
     return table if found is None else theme.join([table, theme.note(str(fates[0]))])
+
+
+def account(candidates: Html, funnel: Html) -> Html:
+    """Two cells of the grid that the branches share."""
+    return theme.join([tag("div", candidates, cls="wb-candidates"), funnel])
 
 
 def step_title(trace: Trace, index: int, diverges_at: int | None) -> Html:

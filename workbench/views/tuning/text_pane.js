@@ -23,11 +23,12 @@ export default {
       const wanted = "selected" in marks ? { ...marks, selected: step } : marks;
       for (const name of Object.keys({ ...marked, ...wanted })) {
         const now = [wanted[name]].flat().map((index) => tokens[index]).filter(Boolean);
-        const moved = now[0] !== marked[name]?.[0];
-        marked[name]?.forEach((token) => token.classList.remove(`wb-${name}`));
+        const old = marked[name] ?? [];
+        if (now.length === old.length && now.every((token, i) => token === old[i])) continue;
+        old.forEach((token) => token.classList.remove(`wb-${name}`));
         now.forEach((token) => token.classList.add(`wb-${name}`));
         marked[name] = now;
-        if (moved && now.length && (name === "selected" || name === "parts")) reveal(now[0]);
+        if (now.length && (name === "selected" || name === "parts")) reveal(now[0]);
       }
     };
     const draw = () => {

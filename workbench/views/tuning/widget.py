@@ -39,7 +39,7 @@ class TunerWidget(widgets.VBox):
         self._failure: str | None = None
         self.painter = Painter(tuner, self._act, self._fail)
         self.chain = ChainEditor(tuner, self._attempt)
-        self.notes, self.exported = Pane("notes"), Pane("export")
+        self.notes = Pane("notes")
         body = row("body", self._left(), self._right())
         frame(self, "tuner", CSS, self._top(), self.notes, body)
         tuner.on_change = self.refresh
@@ -119,14 +119,14 @@ class TunerWidget(widgets.VBox):
         formats = [(name.replace("python", "Python"), name) for name in EXPORTS]
         help = "Show the setting as Python or as an engine's preset"
         self.format = styled(widgets.Dropdown(options=formats, tooltip=help), "format")
-        self.format.observe(lambda _: self._show_export(), "value")
+        self.format.observe(self._set_format, "value")
         self.pin = button(
             "Pin as A",
             "Keep this setting and its text beside the next one",
             lambda: self._attempt(tuner.unpin if tuner.pinned else lambda: tuner.pin(wait=False)),
         )
         menus = row("menus", self.engine, self.preset, self.upload)
-        take = column("take", self.format, self.exported)
+        take = column("take", self.format, self.painter.exported)
         return column("setting", menus, self.chain, row("menus", self.add, self.pin), take)
 
     def _right(self) -> widgets.VBox:
@@ -143,7 +143,7 @@ class TunerWidget(widgets.VBox):
         )
         under = row("under", painter.verdict, styled(widgets.HTML(text.key()), "key"))
         head = row("step-head", painter.title, self.search)
-        detail = row("detail", painter.candidates, column("why", painter.funnel, painter.tree))
+        detail = row("detail", painter.account, painter.tree)
         return column("main", texts, under, column("step", head, detail))
 
     def _menu(
@@ -195,6 +195,10 @@ class TunerWidget(widgets.VBox):
     def _find(self, query: str) -> None:
         self.painter.found = self._tuner.find(query) if query else None
 
+    def _set_format(self, change: Any) -> None:
+        self.painter.format = change.new
+        self.refresh()
+
     def _set_engine(self, change: Any) -> None:
         engine = change.new if change.new in ENGINES else None
         if engine != self._tuner.sampler.engine:
@@ -219,13 +223,6 @@ class TunerWidget(widgets.VBox):
         if options != self.add.options:
             self.add.options = options
         self.add.value = ""
-        self._show_export()
-
-    def _show_export(self) -> None:
-        try:
-            self.exported.html = panels.export(*self._tuner.export(self.format.value))
-        except WorkbenchError as error:
-            self.exported.html = theme.note(str(error), kind="error")
 
     def _show_notes(self) -> None:
         failures = filter(None, [self._failure, self._tuner.error])
