@@ -18,9 +18,9 @@ SAMPLER = wb.Sampler(temperature=0.8, top_p=0.9, repeat_penalty=1.1)
 LARGE_VOCABULARY = 151_936
 
 
-def recorded(logits: Callable[[int], np.ndarray], steps: int, sampler=SAMPLER, vocabulary=None):
+def recorded(logits: Callable[[int], np.ndarray], steps: int, sampler=SAMPLER, **options):
     """A trace over the given logits, and the seconds that went into recording it."""
-    trace, spent = wb.Trace([1], sampler, 0, vocabulary), 0.0
+    trace, spent = wb.Trace([1], sampler, 0, **options), 0.0
     state = trace.state()
     for step in range(steps):
         row = logits(step)
@@ -37,20 +37,30 @@ def replay_to_the_end(trace, sampler) -> None:
         raise RuntimeError("The replay ended early, so its time would mean nothing.")
 
 
-def long_life(rows: np.ndarray, steps: int) -> tuple[dict[str, float], int]:
-    """Seconds of each phase at a large vocabulary, and this process's peak resident bytes."""
+def widened(rows: np.ndarray) -> Callable[[int], np.ndarray]:
+    """Real logits for any step, padded to a large vocabulary."""
     tail = np.resize(rows.min(axis=0), LARGE_VOCABULARY - rows.shape[1])
+    wide = [np.concatenate([row, tail]) for row in rows]
+    return lambda step: wide[step % len(wide)]
+
+
+def life(logits: Callable[[int], np.ndarray], steps: int) -> dict[str, float]:
+    """Seconds of each phase. All logits are on disk, so that every length does the same work."""
     start = time.perf_counter()
-    trace, _ = recorded(lambda step: np.concatenate([rows[step % len(rows)], tail]), steps)
-    times = {"record": time.perf_counter() - start}
+    trace, _ = recorded(logits, steps, memory_budget=0)
+    times = {"record": time.perf_counter() - start, "tabulate": seconds(trace.to_frame)}
     with tempfile.TemporaryDirectory() as folder:
         path, loaded = Path(folder) / "long.safetensors", []
         times["save"] = seconds(lambda: trace.save(path))
-        trace.tape.records.clear()
-        times["load"] = seconds(lambda: loaded.append(wb.load_trace(path)))
-    times["replay"] = seconds(lambda: replay_to_the_end(loaded[0], SAMPLER))
-    times["frame"] = seconds(loaded[0].to_frame)
-    return times, peak_bytes()
+        times["load"] = seconds(lambda: loaded.append(wb.load_trace(path, memory_budget=0)))
+        times["replay"] = seconds(lambda: replay_to_the_end(loaded[0], SAMPLER))
+    return times
+
+
+def peak_of_a_long_trace(rows: np.ndarray) -> int:
+    trace, _ = recorded(widened(rows), 10_000)
+    replay_to_the_end(trace, SAMPLER)
+    return peak_bytes()
 
 
 def peak_bytes() -> int:
@@ -83,7 +93,11 @@ def run() -> Iterator[Row]:
         wb.grammar(json_schema={"type": "string", "pattern": "^[a-z ]{9999}$"})
     )
     short, long = (
-        seconds(lambda n=n: recorded(lambda i: rows[i % len(rows)], n, words, model.vocabulary))
+        seconds(
+            lambda n=n: recorded(
+                lambda i: rows[i % len(rows)], n, words, vocabulary=model.vocabulary
+            )
+        )
         for n in (100, 1000)
     )
     yield Row(
@@ -92,15 +106,16 @@ def run() -> Iterator[Row]:
         f"{long / short:.1f}x the time of 100",
     )
 
-    lives = []
-    for steps in (1_000, 10_000):
-        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-            lives.append(fresh.submit(long_life, rows[:32], steps).result())
-    (usual, _), (tenfold, peak) = lives
+    logits = widened(rows[:32])
+    _, usual, tenfold = (life(logits, steps) for steps in (2, 256, 2_560))  # The first warms up.
     for phase, took in tenfold.items():
-        growth = f"{took / usual[phase]:.1f}x the time of 1,000"
-        yield Row(f"10,000 steps at 152k tokens: {phase}", f"{took:.1f} s", growth)
-    yield Row("Peak memory through all of those", f"{peak / 1e6:.0f} MB", "", "1 GB", peak < 1e9)
+        growth = f"{took / usual[phase]:.1f}x the time of 256"
+        yield Row(f"2,560 steps at 152k tokens: {phase}", f"{took:.2f} s", growth)
+
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        peak = fresh.submit(peak_of_a_long_trace, rows[:32]).result()
+    work = "Peak memory, 10,000 steps at 152k tokens, recorded and replayed"
+    yield Row(work, f"{peak / 1e6:.0f} MB", "", "1 GB", peak < 1e9)
 
 
 if __name__ == "__main__":
