@@ -1,7 +1,10 @@
 """Inspectors and lossy caches, at the usual size and at ten times it."""
 
+import json
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import mlx.core as mx
 import numpy as np
@@ -41,6 +44,36 @@ def inspectors() -> Iterator[Row]:
         yield scaling(title, *(partial(work, cache) for cache in caches))
 
 
+def tree_of(prompts: int) -> wb.PrefixCache:
+    model, cache = wb.tiny("llama"), wb.PrefixCache()
+    for prompt in np.random.default_rng(0).integers(0, 16, (prompts, 12)).tolist():
+        context, reuse = cache.resume(model, prompt)
+        context.extend(prompt[reuse.reused :])
+        cache.store(context)
+    return cache
+
+
+def trees() -> Iterator[Row]:
+    def draw(cache: wb.PrefixCache) -> str:
+        return cache.inspect()._repr_html_()
+
+    title = "Prefix tree, drawn, 200 / 2,000 prompts"
+    yield scaling(title, partial(draw, tree_of(200)), partial(draw, tree_of(2000)))
+
+
+def simulation() -> Iterator[Row]:
+    def log(path: Path, requests: int) -> Path:
+        chats = np.random.default_rng(0).integers(0, requests // 4, requests).tolist()
+        records = ({"input_length": 24 * 512, "hash_ids": [0, *[chat] * 23]} for chat in chats)
+        path.write_text("\n".join(map(json.dumps, records)))
+        return path
+
+    with TemporaryDirectory() as folder:
+        logs = [log(Path(folder, f"{count}.jsonl"), count) for count in (1200, 12_000)]
+        replays = (partial(wb.simulate, path, 1000 * 512) for path in logs)
+        yield scaling("Simulation, 1,200 / 12,000 requests of 24 blocks", *replays)
+
+
 def fidelity() -> Iterator[Row]:
     model, tokens = wb.tiny("llama"), np.random.default_rng(0).integers(0, 256, 500).tolist()
     measure = partial(wb.cache_fidelity, model, policies=["window16+sinks4", "keynorm16"])
@@ -59,16 +92,16 @@ def policies() -> Iterator[Row]:
 
     def decode(context: wb.Context) -> None:
         fork = context.fork()
-        for token in tokens[:16]:
+        for token in tokens[:8]:
             fork.extend([token])
 
     names = [None, "q8+chunked", "fp8+chunked", "window60+sinks4", "keynorm64"]
     contexts = {str(name): prefill(name) for name in names}
     decoding = race({name: partial(decode, context) for name, context in contexts.items()}, 3)
-    exact = f"exact cache {16 / decoding.pop('None'):.0f} tokens/s"
+    exact = f"exact cache {8 / decoding.pop('None'):.0f} tokens/s"
     for name, time in decoding.items():
         title = f"Decode after 128 tokens under {name.removesuffix('+chunked')}, SmolLM2-135M"
-        yield Row(title, f"{16 / time:.0f} tokens/s", exact)
+        yield Row(title, f"{8 / time:.0f} tokens/s", exact)
     reading = race({str(n): partial(prefill, n) for n in (None, "q8", "q8+chunked")}, 1, False)
     exact = f"exact cache {128 / reading.pop('None'):.0f} tokens/s"
     for name, time in reading.items():
@@ -77,6 +110,8 @@ def policies() -> Iterator[Row]:
 
 def run() -> Iterator[Row]:
     yield from inspectors()
+    yield from trees()
+    yield from simulation()
     yield from fidelity()
     yield from policies()
 

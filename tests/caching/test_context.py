@@ -262,17 +262,39 @@ OTHERS = {
         "window_size": 6,
         "sliding_window_pattern": 2,
     },  # Its mask is 7 wide.
+    "afm7": {
+        "hidden_dim": 32,
+        "num_layers": 3,
+        "num_kv_reuse_layers": 1,
+        "num_heads": 2,
+        "num_kv_heads": 1,
+    },
     "deepseek_v32": LATENT | {"kv_lora_rank": 16, "qk_nope_head_dim": 8, "v_head_dim": 16},
     "deepseek_v41": LATENT | {"head_dim": 16, "sliding_window": 6, "o_groups": 1, "o_lora_rank": 8},
 }
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_architectures_beyond_the_tiny_ones(name, tmp_path):
+def other(name):
     source = importlib.import_module(f"mlx_lm.models.{name}")
     mx.random.seed(0)
     arguments = source.ModelArgs.from_dict(SMALL | DENSE | OTHERS[name] | {"model_type": name})
-    model, prefixes = wb.Model(source.Model(arguments)), wb.PrefixCache()
+    return wb.Model(source.Model(arguments))
+
+
+@pytest.mark.parametrize(("name", "policy"), [("afm7", "window5"), ("deepseek_v32", "q8")])
+def test_a_model_that_reaches_into_its_cache_refuses_a_policy(name, policy):
+    with pytest.raises(wb.WorkbenchError, match="reaches into"):
+        wb.Context(other(name), policy=policy).extend([1])
+
+
+def test_layers_that_share_keys_share_quantized_ones():
+    lossy, exact = (wb.Context(other("afm7"), policy=p).extend(IDS[:9]) for p in ("q8", None))
+    assert 0 < np.abs(lossy - exact).max() < 0.05
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_architectures_beyond_the_tiny_ones(name, tmp_path):
+    model, prefixes = other(name), wb.PrefixCache()
     context = wb.Context(model)
     list(context.prefill(IDS[:15], [9]))
     context.fork().extend([1])

@@ -80,3 +80,8 @@ def test_a_foreign_or_missing_file_is_refused(tmp_path):
     for name, cause in (("weights.safetensors", "not a saved"), ("no", "missing"), ("", "missing")):
         with pytest.raises(wb.WorkbenchError, match=cause):
             wb.load_context(tiny("llama"), tmp_path / name)
+
+
+def test_swapped_arguments_are_refused(tmp_path):
+    with pytest.raises(wb.WorkbenchError, match="a model, then a path"):
+        wb.load_context(tmp_path, wb.tiny("llama"))

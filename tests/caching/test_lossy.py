@@ -118,6 +118,15 @@ def test_chunks_rewinds_and_forks_leave_no_mark(llama, name, moves):
     np.testing.assert_allclose(found, fresh, rtol=0, atol=0 if context.policy.stepwise else 1e-4)
 
 
+def test_a_wrapped_ring_rounds_alike_after_a_rewind():
+    model = wb.tiny("gemma3_text")
+    context, expected = wb.Context(model, policy="q4"), logits(model, "q4", TOKENS[:18])
+    for position, token in enumerate(TOKENS[:18]):
+        context.extend([9])
+        assert context.rewind(1).method == "trim"
+        np.testing.assert_array_equal(context.extend([token]), expected[position])
+
+
 @pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - {"mamba2"}))
 def test_every_architecture_with_attention_takes_a_policy(architecture):
     model = wb.tiny(architecture)

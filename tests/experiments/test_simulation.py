@@ -106,6 +106,7 @@ def test_the_bundled_log_plots_a_line_for_each_policy():
     result = wb.simulate(LOG)
     lines = result.plot().axes[0].lines
     assert len(lines) == 5
+    assert list(result.curve([1000], "lfu")) == ["lfu"]
     assert all(line.get_ydata()[-1] == pytest.approx(100 * result.hit_rate) for line in lines)
     assert f"{result.hit_rate:.1%}" in result._repr_html_()
 

@@ -74,6 +74,8 @@ class ContextFile:
     """A file whose header says that it is a context of this very model."""
 
     def __init__(self, path: PathLike, model: Model) -> None:
+        if not isinstance(model, Model):
+            raise WorkbenchError(f"load_context takes a model, then a path, not {model!r:.60}.")
         self._path = Path(path).expanduser()
         try:
             with safe_open(self._path, "numpy") as file:
@@ -86,8 +88,6 @@ class ContextFile:
         if found("version") != VERSION:
             cause = f"it has version {found('version')!r:.20} of the format, not {VERSION}"
             raise self._refusal(cause, "Use the release of mlx-workbench that wrote it.")
-        if not isinstance(model, Model):
-            raise WorkbenchError(f"load_context takes a model, then a path, not {model!r:.60}.")
         if found("fingerprint") != model.fingerprint:
             cause = (
                 f"it was saved from {found('model')!r:.80}, and this {model.name} has other "

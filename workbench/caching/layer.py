@@ -86,9 +86,6 @@ class Kind:
         """A layer taken out of a batch, made to let go of the other rows."""
         return layer
 
-    def settle(self, layer: Layer) -> None:
-        """Drop, in place, what only the earlier tokens of the finished pass needed."""
-
     def backup(self, layer: Layer) -> Layer | None:
         """A layer that stays good if the next forward pass is torn, where that costs no copy."""
         return None

@@ -38,12 +38,12 @@ class Held:
     @cached_property
     def keys(self) -> np.ndarray:
         """[heads, tokens, dim], in float32."""
-        return np.array(self._cache.keys_and_values()[0][0].astype(mx.float32))
+        return np.array(self._cache.decoded()[0][0].astype(mx.float32))
 
     @cached_property
     def values(self) -> np.ndarray:
         """[heads, tokens, dim], in float32."""
-        return np.array(self._cache.keys_and_values()[1][0].astype(mx.float32))
+        return np.array(self._cache.decoded()[1][0].astype(mx.float32))
 
 
 class LossyKVCache:
@@ -85,6 +85,13 @@ class LossyKVCache:
 
     @property
     def keys(self) -> NoReturn:
+        self._refuse_model()
+
+    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+        """For layers that share these keys. They may take the count of keys for the position."""
+        return self._refuse_model() if self.policy.evicts else self.decoded()
+
+    def _refuse_model(self) -> NoReturn:
         raise WorkbenchError(
             "This model reaches into its cache's arrays, so they cannot be stored under the cache "
             f"policy {self.policy.name!r}. Leave the policy out."
@@ -101,7 +108,7 @@ class LossyKVCache:
         slots = np.arange(self.size())
         return np.where(slots < self.policy.sinks, slots, slots + self.offset - self.size())
 
-    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+    def decoded(self) -> tuple[mx.array, mx.array]:
         keys, values = self._codecs()
         dtype = getattr(mx, self.dtype)
         return keys.decode(self._keys, dtype), values.decode(self._values, dtype)
@@ -133,7 +140,7 @@ class LossyKVCache:
                 f"A {self.policy.name!r} cache cannot take {rows} rows of {count} tokens at once. "
                 "Feed it through a wb.Context."
             )
-        self.slide(room=1)
+        self._slide(room=1)
         self._dims = (keys.shape[3], values.shape[3])
         self.dtype = dtype_name(keys)
         key_codec, value_codec = self._codecs()
@@ -144,9 +151,11 @@ class LossyKVCache:
             position = mx.full((1, heads, 1, 1), self.offset - 1, mx.int32)
             self._positions = _appended(self._positions, (position,))
             self._apply_rule()
-        return self.keys_and_values()
+        fetched = self.decoded()
+        self._slide(room=0)  # A chunk's earlier tokens needed more than its last one does.
+        return fetched
 
-    def slide(self, room: int) -> None:
+    def _slide(self, room: int) -> None:
         """Drop what has left a plain window, or will have once `room` more tokens are read."""
         if self._overflows(room):
             self.select(np.flatnonzero(self._in_window(self.positions(), self.offset - 1 + room)))
@@ -205,10 +214,6 @@ class Lossy(Kind):
     def capacity(self, layer: LossyKVCache) -> float:
         return layer.policy.capacity
 
-    def settle(self, layer: LossyKVCache) -> None:
-        # Not sooner, since a later layer may share these keys.
-        layer.slide(room=0)
-
     def can_trim(self, layer: LossyKVCache, length: int) -> bool:
         return layer.size() == layer.offset or length >= layer.offset
 
@@ -225,7 +230,7 @@ class Lossy(Kind):
     snapshot = backup = clone
 
     def contents(self, layer: LossyKVCache) -> Contents:
-        keys, values = (part[0] for part in layer.keys_and_values()) if layer.size() else [None] * 2
+        keys, values = (part[0] for part in layer.decoded()) if layer.size() else [None] * 2
         widths = (layer.policy.keys, layer.policy.values)
         names = (f"{w}-bit" if isinstance(w, int) else w or layer.dtype for w in widths)
         return Contents(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -12,9 +12,7 @@ from workbench.caching.context import Context
 from workbench.caching.kinds import KINDS, UNKNOWN, kind_of, leaves
 from workbench.caching.layer import Contents, Layer
 from workbench.errors import WorkbenchError
-
-if TYPE_CHECKING:
-    from workbench.models.model import Model
+from workbench.models.model import Model
 
 Source = Context | Sequence[Layer]
 
@@ -41,7 +39,7 @@ class Reading:
 
 
 def read(
-    source: Source, tokens: Sequence[int] | None = None, model: "Model | None" = None
+    source: Source, tokens: Sequence[int] | None = None, model: Model | None = None
 ) -> tuple[list[Reading], Text]:
     """The layers of `source` and its text. A bare list needs `tokens` and `model` for labels."""
     cache: Any = source
@@ -52,7 +50,9 @@ def read(
         raise WorkbenchError(
             f"Expected a wb.Context or a list of mlx-lm layer caches, not {source!r:.60}."
         )
-    ids = [] if tokens is None else model.check_tokens(tokens) if model else list(tokens)
+    if not (model is None or isinstance(model, Model)):
+        raise WorkbenchError(f"model must come from wb.load or wb.Model, not be {model!r:.60}.")
+    ids = [] if tokens is None else model.check_tokens(tokens) if model else list(map(int, tokens))
     name = model.vocabulary.label if model and model.vocabulary else str
     return [_reading(*leaf) for leaf in layers], Text(ids, [name(token) for token in ids])
 

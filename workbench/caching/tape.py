@@ -140,10 +140,7 @@ class Tape:
         self._state = state._replace(cache=nested_like(state.cache, spared), torn=torn)
         try:
             rows = self.model.forward([self._tokens[state.cached : stop]], state.cache, keep)[0]
-            if is_chunk := stop - state.cached > 1:
-                for layer in layers:
-                    kind_of(layer).settle(layer)
-            if torn or is_chunk:  # An unknown class may hold arrays that its `state` leaves out.
+            if torn:  # An unknown class may hold arrays that its `state` leaves out.
                 evaluated(state.cache)
         except BaseException:
             self._evaluate_after_fault()

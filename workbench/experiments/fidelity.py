@@ -185,7 +185,8 @@ def _measure(
     following: int | None,
 ) -> tuple[float, ...]:
     lossy, possible = log_softmax(logits.astype(float)), exact > -np.inf
-    kl = np.exp(exact[possible]) @ (exact[possible] - lossy[possible])
+    # Not a matrix product: BLAS would wake threads that then spin against the model's.
+    kl = (np.exp(exact[possible]) * (exact[possible] - lossy[possible])).sum()
     draw, moved = sampler.step(logits, state, 0), np.zeros(len(logits))
     moved[exact_draw.ids] = exact_draw.probs
     moved[draw.ids] -= draw.probs

@@ -58,7 +58,7 @@ class Simulation:
         sizes = list(capacities)
         rates = {
             _name(policy): [_replay(self.log, size, policy).hit_rate for size in sizes]
-            for policy in policies
+            for policy in ([policies] if isinstance(policies, str) else policies)
         }
         return pd.DataFrame(rates, index=pd.Index(sizes, name="capacity_tokens"))
 

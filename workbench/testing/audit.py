@@ -206,8 +206,8 @@ class _Bench:
             return True
         outcome.error = error
         outcome.fault = (
-            f"The logits then differ from a fresh pass over the same {len(tokens):,} tokens by "
-            f"{error:.2g}, where rounding explains {allowed:.2g}."
+            f"The logits then differ from a fresh pass over the same tokens by {error:.2g}, "
+            f"where rounding explains {allowed:.2g}."
         )
         if all(step.action == "extend" for step in outcome.steps):
             outcome.fault += (

@@ -167,7 +167,7 @@ def _strip(positions: np.ndarray, text: "Text", colour: str, cells: int = _CELLS
         where = f"slot {start}" if stop - start == 1 else f"slots {start}–{stop - 1}"
         if first < 0:
             label = tag("small", "unused")
-            style = "flex:0 0 44px"
+            style = "flex:none"
             return tag("span", stop - start, label, cls="wb-unused", style=style, title=where)
         span = str(first) if first == last else f"{first}–{last}"
         words = theme.visible(_excerpt(text, first, last))
