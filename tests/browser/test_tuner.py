@@ -88,6 +88,16 @@ def test_click_arrows_search_and_branch(lab):
     expect(output.locator(".wb-text-b .wb-forced")).to_have_count(0)
 
 
+def test_it_opens_on_the_selected_token_and_the_current_branch(lab):
+    more = "for step in range(8): tuner.branch(65, 32 + step)\n"
+    long = "long = wb.tune(wb.score(model, 'a', 'line\\n' * 12)); long.select(-1)\n"
+    output = lab.run(OPEN.removesuffix("tuner") + more + long + "display(tuner, long)")
+    for part, mark in ((output.first, ".wb-current"), (output.last, ".wb-selected")):
+        part.locator(mark).wait_for(state="attached")
+        part.evaluate("element => element.scrollIntoView()")
+        expect(part.locator(mark)).to_be_in_viewport()
+
+
 def test_the_chain_is_edited_and_a_preset_uploaded(lab):
     output = lab.run(OPEN)
     for count, name in enumerate(["min_p", "typical"], 3):

@@ -1,9 +1,9 @@
 // What ipywidgets' controls lack in a notebook, supplied for the widget that holds this one.
 
-// JupyterLab takes plain keys as commands: an arrow leaves the cell, and "x" cuts it.
+// JupyterLab takes plain keys as commands: an arrow leaves the cell, "x" cuts it, and Shift+Enter
+// runs it again, which would throw the widget away.
 const keepKeys = (event) => {
-  const forNotebook = event.key === "Escape" || (event.key === "Enter" && event.shiftKey);
-  if (!(forNotebook || event.ctrlKey || event.metaKey || event.altKey)) event.stopPropagation();
+  if (!(event.key === "Escape" || event.ctrlKey || event.metaKey || event.altKey)) event.stopPropagation();
 };
 
 // ipywidgets gives a control's help to its label alone, and no name to a slider's handle.

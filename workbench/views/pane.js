@@ -1,13 +1,15 @@
 export default {
   render({ model, el }) {
+    const current = () => el.querySelector(".wb-current");
+    const reveal = () => current() && (el.scrollTop = current().offsetTop - el.clientHeight / 2);
     const draw = () => {
       // Redrawing must not take the keyboard's place away.
       const { action, value } = el.contains(document.activeElement) ? document.activeElement.dataset : {};
-      const before = el.querySelector(".wb-current")?.dataset.value;
+      const before = current()?.dataset.value;
       const scrolled = before && el.scrollTop; // Reading it forces a layout, so only a list does.
       el.innerHTML = model.get("html");
-      const current = el.querySelector(".wb-current");
-      if (current) el.scrollTop = current.dataset.value === before ? scrolled : current.offsetTop - el.clientHeight / 2;
+      if (before && current()?.dataset.value === before) el.scrollTop = scrolled;
+      else reveal();
       if (action) el.querySelector(`[data-action="${action}"][data-value="${value}"]`)?.focus({ preventScroll: true });
     };
     const press = async (event) => {
@@ -26,5 +28,8 @@ export default {
     el.addEventListener("click", (event) => event.detail === 0 && press(event)); // The keyboard.
     model.on("change:html", draw);
     draw();
+    const sized = new ResizeObserver(reveal); // The first draw comes before there is a layout.
+    sized.observe(el);
+    return () => sized.disconnect();
   },
 };

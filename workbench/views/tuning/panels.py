@@ -78,7 +78,7 @@ def change(replay: Replay, at: int, live: bool) -> Html:
     help = "Keep the text before that step, and write the rest with this setting"
     again = action("regenerate", at, help, "Regenerate from there", cls="wb-button wb-primary")
     sentence = tag("span", "The text would change at ", look, ": ", old, " → ", new)
-    return theme.join([sentence, again if live else None], " ")
+    return theme.join([sentence, again if live else muted("Writing on needs a model.")], " ")
 
 
 def sides(a: Pinned, b: Pinned) -> tuple[Html, Html]:

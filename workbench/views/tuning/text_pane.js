@@ -66,5 +66,9 @@ export default {
     model.on("change:tail", draw);
     model.on("change:marks", mark);
     draw();
+    // The first draw comes before there is a layout.
+    const sized = new ResizeObserver(() => marked.selected?.forEach(reveal));
+    sized.observe(text);
+    return () => sized.disconnect();
   },
 };
