@@ -18,6 +18,7 @@ def client():
     options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as client:
         yield client
+        client.wait_for_workers(2, timeout=60)  # Let a killed one restart before closing.
 
 
 def sweep(model, prompts=PROMPTS, samplers=GRID, **options):

@@ -52,6 +52,23 @@ def test_false_positives_stay_rare_when_each_prompt_has_its_own_effect():
     assert np.mean([called() for _ in range(examples(100))]) <= 0.11
 
 
+def test_intervals_of_a_widely_spread_perplexity_cover_and_say_something():
+    rng = np.random.default_rng(0)
+
+    def interval():
+        results = scripted(PAIR[0], lambda p, v, s: {"surprise": rng.normal(7, 2)}, prompts=8)
+        return results.summary("perplexity").to_frame().iloc[0]
+
+    rows = [interval() for _ in range(examples(100))]
+    assert np.mean([r.perplexity_low < math.exp(7) < r.perplexity_high for r in rows]) >= 0.89
+    assert np.median([r.perplexity_low for r in rows]) > math.exp(5)
+
+
+def test_an_interval_of_lengths_ends_at_the_limit():
+    results = scripted(PAIR[0], lambda p, v, s: {"tokens": (1, 2, 3, 4)[: 4 - (p == 0)]})
+    assert results.summary("length").to_frame().length_high[0] == 4
+
+
 def test_tables_give_the_published_pooled_definitions():
     rng = np.random.default_rng(1)
 

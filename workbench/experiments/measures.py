@@ -36,6 +36,7 @@ class Metric:
     combine: Callable[[np.ndarray], np.ndarray] = lambda parts: parts[..., 0]
     corpus: bool = False
     lower_is_better: bool = False
+    logarithmic: bool = False  # Its interval is found for its logarithm, which is far less skewed.
 
     def value(self, runs: Runs) -> float:
         """The metric of runs that did not fail, with every prompt weighing the same."""
@@ -103,6 +104,7 @@ BUILT_IN = {
             (1.0, math.inf),
             lambda parts: np.exp(parts[..., 0] / parts[..., 1]),
             lower_is_better=True,
+            logarithmic=True,
         ),
         Metric(
             "distortion",

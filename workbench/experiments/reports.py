@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, one_of
 from workbench.experiments import statistics
-from workbench.experiments.measures import Metric, Runs
+from workbench.experiments.measures import POSITIVE, Metric, Runs
 from workbench.experiments.runs import Run
 from workbench.experiments.tables import Table, describe, interval, level, listed, number
 
@@ -130,6 +130,11 @@ def _check_unit(over: str, metrics: Sequence[Metric]) -> None:
 def _estimate(metric: Metric, runs: Runs, confidence: float, over: str) -> statistics.Estimate:
     if metric.corpus:
         return statistics.Estimate(metric.value(runs), math.nan, math.nan, 1)
+    if metric.logarithmic:
+        log = replace(metric, combine=lambda parts: np.log(metric.combine(parts)), bounds=POSITIVE)
+        found = _estimate(replace(log, logarithmic=False), runs, confidence, over)
+        value, low, high = np.exp([found.value, found.low, found.high]).tolist()
+        return statistics.Estimate(value, low, high, found.units)
     values = metric.per_unit(list(metric.by_unit(runs, over).values()))
     if np.isnan(values).any():  # Defined for the whole, perhaps, but not with one unit left out.
         return statistics.Estimate(metric.value(runs), math.nan, math.nan, len(values))

@@ -131,7 +131,9 @@ class SweepResults:
 
     def metric(self, name: str) -> Metric:
         """The built-in metric or scorer of this name."""
-        return metric_named(name, self.scores)
+        found = metric_named(name, self.scores)
+        longest = self.plan.options["max_tokens"]
+        return replace(found, bounds=(0, longest)) if name == "length" else found
 
     @property
     def metric_names(self) -> list[str]:
