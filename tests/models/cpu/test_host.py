@@ -1,6 +1,7 @@
 """The accelerated forward pass against stock MLX: architectures, weights and caches."""
 
 import copy
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -8,10 +9,12 @@ import numpy as np
 import pytest
 from mlx_lm.models import cache as caches
 from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.gemma3n import Gemma3nAltUp
 
 from tests.models.cpu.oracle import assert_agree, stock, tiny, tokens
 from workbench.models.cpu import threads
 from workbench.models.cpu.host import accelerate
+from workbench.models.cpu.twin import Twins
 from workbench.models.tiny import ARCHITECTURES
 
 
@@ -122,6 +125,25 @@ def test_only_the_last_positions_are_kept(architecture):
         assert logits.shape == (2, keep, 256)
         assert logits.flags.owndata
         np.testing.assert_allclose(logits, every[:, 9 - keep :], atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma4_text", "gpt_oss", "lfm2"])
+def test_a_pass_whose_logits_are_not_wanted_fills_the_cache(architecture):
+    module = tiny(architecture)
+    forward, cache, text = accelerate(module), make_prompt_cache(module), tokens(1, 13)
+    for start in (0, 6):
+        forward(text[:, start : start + 6], cache, 0)
+    expected = stock(module)(text, None, 1)
+    np.testing.assert_allclose(forward(text[:, 12:], cache, 1), expected, atol=1e-4)
+
+
+def test_weights_that_the_model_replaces_as_it_runs_are_the_ones_used():
+    sizes = {"hidden_size": 32, "altup_num_inputs": 4, "altup_active_idx": 0}
+    config = SimpleNamespace(**sizes, altup_coef_clip=0.05, rms_norm_eps=1e-6)
+    module, x = Gemma3nAltUp(config), mx.random.normal((4, 1, 3, 32), key=mx.random.key(0))
+    twin = Twins()(module)
+    twin.prediction_coefs(x[..., :4])  # Recorded with the old weights.
+    np.testing.assert_allclose(twin.predict(x), module.predict(x), atol=1e-5)
 
 
 def test_caches_are_float32_and_copies_of_them_are_left_alone():

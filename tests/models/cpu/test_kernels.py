@@ -122,6 +122,19 @@ def test_curves_are_right_to_rounding_everywhere(name, exact):
 
 
 @pytest.mark.parametrize(
+    ("activation", "share"),
+    [
+        (nn.silu, lambda x: 1 / (1 + np.exp(-x))),
+        (nn.gelu_approx, lambda x: (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2),
+    ],
+)
+def test_activations(activation, share):
+    x = np.linspace(-200, 200, 40_001, dtype=np.float32)
+    result = on_kernels(lambda x: Rebinder()(activation)(in_arena(x)), x)
+    np.testing.assert_allclose(result, x * share(x.astype(float)), rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize(
     "formula",
     [
         lambda _, a, b: (2 - a) / (b * b + 1) - a**3,

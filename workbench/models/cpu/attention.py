@@ -22,11 +22,14 @@ from workbench.models.cpu.native import (
 )
 from workbench.models.cpu.simd import COLUMNS, LANES, ROWS, dot_tile, exp, mix_tile
 
-QUERIES = 48  # In one task. Heads that share keys go together: query = position * group + member.
+QUERIES = 96  # In one task. Heads that share keys go together: query = position * group + member.
 MAX_HEAD_SIZE = 512
 NO_MASK, CAUSAL, BOOLEAN, ADDITIVE = range(4)
 
 _KEYS = 128
+_MANY = 32  # Queries that repay transposing the keys.
+_STRIP = COLUMNS * LANES
+_STRIP_FLOATS = _STRIP * MAX_HEAD_SIZE
 _HIDDEN = np.float32(-np.inf)
 _LOWEST = np.finfo(np.float32).min
 _SCORES, _VECTORS = QUERIES * _KEYS, QUERIES * MAX_HEAD_SIZE
@@ -79,7 +82,10 @@ def attention() -> Any:
                 span = min(_KEYS, end - start)
                 key_rows = row_at(keys, batch, key_head, start), keys.strides[2]
                 value_rows = row_at(values, batch, key_head, start), values.strides[2]
-                _score(scores, scaled, count, size, key_rows, value_rows, span)
+                if count < _MANY:
+                    _score_few(scores, scaled, count, size, key_rows, value_rows, span)
+                else:
+                    _score_many(scores, scaled, count, size, key_rows, span)
                 for q in range(count):
                     position, head = (first + q) // group, key_head * group + (first + q) % group
                     row = floats(scores + 4 * q * _KEYS)
@@ -107,7 +113,7 @@ def attention() -> Any:
 
 
 @routine
-def _score(
+def _score_few(
     scores: int, queries: int, count: int, size: int, keys: Any, values: Any, span: int
 ) -> None:
     """Also prefetches the values, which are read next."""
@@ -121,6 +127,23 @@ def _score(
             dot_tile(
                 "float32", target, inputs, min(ROWS, count - q), block, columns, 0, size, ahead
             )
+
+
+@routine
+def _score_many(scores: int, queries: int, count: int, size: int, keys: Any, span: int) -> None:
+    """With the keys transposed, a score stays in one lane, and no lanes need adding up."""
+    strip = stack_floats(_STRIP_FLOATS)
+    for i in range(count * _KEYS):
+        floats(scores)[i] = 0
+    for left in range(0, span, _STRIP):
+        for j in range(_STRIP):
+            key, column = floats(keys[0] + min(left + j, span - 1) * keys[1]), floats(strip + 4 * j)
+            for i in range(size):
+                column[i * _STRIP] = key[i]
+        for q in range(0, count, ROWS):
+            target = scores + 4 * (q * _KEYS + left), 4 * _KEYS
+            inputs = queries + 4 * q * size, 4 * size
+            mix_tile(COLUMNS, target, inputs, min(ROWS, count - q), (strip, 4 * _STRIP), size)
 
 
 @routine

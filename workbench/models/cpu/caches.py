@@ -87,6 +87,7 @@ class CacheSymbol:
         if type(self._cache) in _APPENDING:
             new = [contiguous_rows(part) for part in both]
             self._pending.extend(new)
+            self._recorder.secure()
             slot = self._recorder.step(_held, self._slot, results=2)
         else:
             reads = self._slot, keys.in_mlx(), values.in_mlx()

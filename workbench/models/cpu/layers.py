@@ -12,7 +12,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from workbench.models.cpu.ops import Matrix, project
 from workbench.models.cpu.program import Constant
 from workbench.models.cpu.simd import LANES
-from workbench.models.cpu.symbols import Symbol, in_stock_mlx, to_mlx
+from workbench.models.cpu.symbols import Symbol, Untraceable, in_stock_mlx, to_mlx
 from workbench.models.cpu.tracing import Recordings, state
 
 _FLOAT_FORMATS = {mx.float32: "float32", mx.bfloat16: "bfloat16", mx.float16: "float16"}
@@ -44,6 +44,14 @@ class _Layer(nn.Module):
         """For code that reads it directly, and may take its type for that of activations."""
         stored = self["weight"]
         return stored.astype(mx.float32) if stored.dtype in _FLOAT_FORMATS else stored
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Gemma 3n clips weights on every pass. The kernels would go on reading the old ones."""
+        if state.recorder:
+            raise Untraceable
+        vars(self)["_matrix"] = None
+        for layer in (self, self._stock):
+            nn.Module.__setattr__(layer, name, value)
 
     def _multiply(self, host: Callable[..., Symbol], stock: Callable[..., Any], *args: Any) -> Any:
         if self._matrix is None or any(type(value) is mx.array for value in args if state.recorder):
@@ -140,8 +148,10 @@ def _matrix(layer: nn.Module) -> Matrix | None:
 
 def _kept(x: Any) -> Any:
     """The positions that the output head is wanted for."""
-    if state.recorder:  # Caches can then be updated while helpers start on the head.
-        state.recorder.flush()
+    if state.recorder:
+        if not state.keep:  # What follows the last cache update only feeds the head.
+            state.recorder.drop_unsecured()
+        state.recorder.flush()  # Caches can then be updated while helpers start on the head.
     return x[:, max(x.shape[1] - max(state.keep, 1), 0) :] if x.ndim == 3 else x
 
 

@@ -48,7 +48,7 @@ class Rebinder:
             return _Package(value, self) if ours else value
         if value is mx.fast.scaled_dot_product_attention:
             return _attention()
-        if type(value) is _BUILT_IN:
+        if type(value) is _BUILT_IN or value is nn.silu or value is nn.gelu_approx:
             return _recordable(value)
         if not is_library_code(value):
             return lambda *args, **kwargs: _unrecorded(value, args, kwargs)

@@ -166,6 +166,14 @@ class Recorder:
         elif meanwhile:
             self.step(meanwhile, ARENA, *reads)
 
+    def secure(self) -> None:
+        """The calls so far must run, even if the result of the pass is not wanted."""
+        self._calls.secured = len(self._calls.schedule)
+
+    def drop_unsecured(self) -> None:
+        """Leave out the held calls since `secure`. Their results will hold garbage."""
+        del self._calls.schedule[self._calls.secured :]
+
     def is_independent_of(self, regions: list[Region]) -> bool:
         """Whether the held calls neither write to `regions` nor read any slot, such as a cache."""
         written = any(region.block.offset in self._calls.targets for region in regions)
@@ -186,6 +194,7 @@ class _Calls:
         self.schedule: list[tuple[int, int, int, int, int]] = []
         self.bound: dict[int, int] = {}  # Offset in the arguments -> slot.
         self.targets: set[int] = set()
+        self.secured = 0  # Calls, from the first.
         self._arguments = bytearray()
         self._in_arena: list[int] = []  # The words of the arguments that are arena offsets.
         self._constants: list[Constant] = []

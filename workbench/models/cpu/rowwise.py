@@ -22,9 +22,13 @@ FUNCTIONS = (
     "sigmoid",
     "tanh",
     "copy",
+    "silu",
+    "gelu_approx",
 )
-_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _MAXIMUM, _MINIMUM, _SIGMOID, _TANH, _COPY = range(9)
+_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _MAXIMUM, _MINIMUM = range(6)
+_SIGMOID, _TANH, _COPY, _SILU, _GELU = range(6, 11)
 _ONE = np.float32(1)
+_GELU_SLOPE, _GELU_CUBE = np.float32(-2 * np.sqrt(2 / np.pi)), np.float32(0.044715)
 
 
 @cache
@@ -63,6 +67,13 @@ def elementwise() -> Any:
             elif function == _COPY:
                 for i in each:
                     y[i] = a[i]
+            elif function == _SILU:
+                for i in each:
+                    y[i] = a[i] / (_ONE + exp(-a[i]))
+            elif function == _GELU:  # (1 + tanh u) / 2 is the sigmoid of 2u.
+                for i in each:
+                    x = a[i]
+                    y[i] = x / (_ONE + exp(_GELU_SLOPE * (x + _GELU_CUBE * x * x * x)))
 
     return kernel(apply)
 
