@@ -82,6 +82,13 @@ def test_the_nucleus_is_exact_where_the_quick_total_cannot_tell(count, nudge):
     assert len(kept(wb.Sampler(top_p=mass + nudge).probs(row))) == count + (nudge > 0)
 
 
+def test_a_faint_tail_that_the_quick_total_skips_still_moves_the_cut():
+    row = np.r_[0.0, -1.0, np.full(50_000, -18.0)]
+    first = reference.softmax(row)[0]
+    assert kept(wb.Sampler(top_p=first + 1e-5).probs(row)) == [0, 1]
+    assert kept(wb.Sampler(top_p=first - 1e-5).probs(row)) == [0]
+
+
 @given(strategies.logits(min_size=100, max_size=2000), st.integers(1, 40))
 def test_top_k_breaks_ties_by_id_across_blocks(row, k):
     row = row.round()

@@ -170,9 +170,12 @@ class Candidates:
         if ids is None:
             scores = self._one_each(logits).astype(np.float64)
         else:
-            at = self.positions(ids).ravel()
-            before = self.scores if self._temperature == 1 else self.logits
-            scores = kernels().patched(before, at, np.full(len(at), logits, np.float64))
+            before = self if self._temperature == 1 else self.with_logits(self.logits)
+            at = before.positions(ids).ravel()
+            changes = np.full(len(at), logits, np.float64)
+            scores, peaks, top = kernels().patched(before.scores, before._peaks, at, changes)
+            if math.isfinite(top):
+                return Candidates(scores, self._ids, peaks, top, 1.0, self.vocab_size, self.masked)
         return _checked(scores, self._ids, 1.0, self.vocab_size, self.masked)
 
     def with_temperature(self, temperature: float) -> "Candidates":
@@ -228,11 +231,12 @@ class Candidates:
         pool = self
         if len(self.scores) > 512:
             # A quick total settles the cut, unless its error could move the cut by a token.
-            total = kernels().rough_total_weight(self.scores, self._top, self._temperature)
-            totals = [total * (1 - kernels().ROUGH), total * (1 + kernels().ROUGH)]
+            totals = kernels().total_weight_bounds(
+                self.scores, self._peaks, self._top, self._temperature
+            )
             pool = self._head(mass, *totals)
         else:
-            totals = [self._total_weight()]
+            totals = (self._total_weight(),)
         ascending = _sorted(pool.scores)
 
         def needed(total: float) -> int:

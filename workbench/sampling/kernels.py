@@ -47,6 +47,14 @@ def _block(number: int, length: int) -> range:
     return range(np.uint64(number * BLOCK), np.uint64(min((number + 1) * BLOCK, length)))
 
 
+@njit(inline="always")
+def _peak(values: np.ndarray, block: int) -> float:
+    peak = values[block * BLOCK]
+    for i in _block(block, len(values)):
+        peak = _larger(peak, values[i])
+    return peak
+
+
 @_kernel(*[(logits,) for logits in _LOGITS])
 def scan(values: np.ndarray) -> tuple[np.ndarray, float]:
     """The peak of each block, and the largest value: NaN unless every value is finite."""
@@ -116,16 +124,22 @@ def look_up(values: np.ndarray, ids: np.ndarray, wanted: np.ndarray) -> np.ndarr
     return found
 
 
-@_kernel(*[(logits, _IDS, _DOUBLES) for logits in _LOGITS])
-def patched(values: np.ndarray, positions: np.ndarray, changes: np.ndarray) -> np.ndarray:
-    """A float64 copy with new values at the positions that are not −1."""
-    out = np.empty(len(values))
+@_kernel(*[(logits, _DOUBLES, _IDS, _DOUBLES) for logits in _LOGITS])
+def patched(
+    values: np.ndarray, peaks: np.ndarray, positions: np.ndarray, changes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """A float64 copy with new values at the positions that are not −1, and its `scan`."""
+    out, peaks, finite = np.empty(len(values)), peaks.copy(), True
     for i in range(len(values)):
         out[i] = values[i]
     for i, position in enumerate(positions):
         if position >= 0:
-            out[position] = changes[i]
-    return out
+            out[position], peaks[position // BLOCK] = changes[i], np.nan
+            finite &= math.isfinite(changes[i])
+    for b in range(len(peaks)):
+        if math.isnan(peaks[b]):
+            peaks[b] = _peak(out, b)
+    return out, peaks, scan(peaks)[1] if finite else np.nan
 
 
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(13))
@@ -178,9 +192,10 @@ def entropy(values: np.ndarray, top: float, temperature: float) -> float:
     return math.log(total) - moment / total
 
 
-# Bounds the relative error of `rough_total_weight`: under 8e-6 from adding a block's terms,
+# Bounds the relative error of a float32 total: under 8e-6 from adding a block's terms,
 # 4e-6 from the series, and 1e-6 from rounding exponents.
-ROUGH = 2e-5
+_ROUGH = 2e-5
+_UNREAD = 1e-3  # Most weight that blocks may hold, together, and be judged by their peaks alone.
 _EXP2 = tuple(np.float32(math.log(2) ** power / math.factorial(power)) for power in range(6))
 
 
@@ -195,16 +210,21 @@ def _rough_exp2(x: np.float32) -> np.float32:
     return series * np.int32((np.float32(shifted).view(np.int32) + 127) << 23).view(np.float32)
 
 
-@_kernel(*[(logits, _F64, _F64) for logits in _LOGITS])
-def rough_total_weight(values: np.ndarray, top: float, temperature: float) -> float:
-    """`total_weight` to within a factor of 1 ± ROUGH, in less than half the time."""
-    total, scale = 0.0, 1 / (temperature * math.log(2))
-    for b in range((len(values) + BLOCK - 1) // BLOCK):
+@_kernel(*[(logits, _DOUBLES, _F64, _F64) for logits in _LOGITS])
+def total_weight_bounds(
+    values: np.ndarray, peaks: np.ndarray, top: float, temperature: float
+) -> tuple[float, float]:
+    """Close bounds on `total_weight`, in a fraction of its time."""
+    total, unread, scale = 0.0, 0.0, 1 / (temperature * math.log(2))
+    for b, heaviest in enumerate(weights(peaks, top, temperature)):
+        if heaviest * len(values) < _UNREAD:
+            unread += heaviest * BLOCK
+            continue
         part = np.float32(0)
         for i in _block(b, len(values)):
             part = _add(part, _rough_exp2(np.float32((values[i] - top) * scale)))
         total += np.float64(part)
-    return total
+    return total * (1 - _ROUGH), total * (1 + _ROUGH) + unread
 
 
 @_kernel((_DOUBLES, _F64, _F64, _F64))
