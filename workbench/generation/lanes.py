@@ -161,8 +161,9 @@ class Lanes:
 
     def _draw(self, lane: Lane, logits: np.ndarray, seconds: float) -> list[Lane]:
         """Each row draws its next token, and the lane splits where they differ."""
+        draw = None
         for run in lane.runs:
-            run.advance(logits, seconds)
+            draw = run.advance(logits, seconds, twin=draw)
         if not self._drop_ended(lane):
             return []
         ways: dict[object, list[Run]] = {}

@@ -143,12 +143,20 @@ class Run:
                 self.finish(reason)
 
     def advance(
-        self, logits: np.ndarray, seconds: float, drafted: int | None = None
+        self,
+        logits: np.ndarray,
+        seconds: float,
+        drafted: int | None = None,
+        twin: Draw | None = None,
     ) -> Draw | None:
-        """Add the token that `logits`, which took `seconds`, lead to. None if that failed."""
+        """Add the token that `logits`, which took `seconds`, lead to. None if that failed.
+
+        `twin` is another row's draw from the same logits, whose passes over them are reused.
+        """
         start = time.perf_counter()
         try:
-            draw = self.trace.sampler.step(logits, self.state, self.trace.seed)
+            raw = logits if twin is None else twin.path[0]
+            draw = self.trace.sampler.step(raw, self.state, self.trace.seed)
             token, origin = draw.token, "drafted" if draw.token == drafted else "sampled"
             self.state = draw.accept(self._given)
             if self._given is not None:

@@ -59,6 +59,7 @@ class Candidates:
         "_probs",
         "_temperature",
         "_top",
+        "_total",
         "masked",
         "scores",
         "vocab_size",
@@ -79,10 +80,13 @@ class Candidates:
         self.masked = masked  # Entries at −inf that llama.cpp would still count.
         self._ids, self._peaks, self._top, self._temperature = ids, peaks, top, temperature
         self._probs: np.ndarray | None = None
+        self._total = 0.0  # Of the weights, once it is known.
 
     @staticmethod
     def of(logits: Any) -> "Candidates":
         """Every token of a row of logits, except those at −inf."""
+        if type(logits) is Candidates:
+            return logits
         row = as_numbers("logits", logits)
         if not len(row):
             raise WorkbenchError("logits is empty. Pass one value for each token.")
@@ -127,6 +131,11 @@ class Candidates:
     def entropy(self) -> float:
         """The entropy of `probs`, in nats."""
         return kernels().entropy(self.scores, self._top, self._temperature)
+
+    @property
+    def normalizer(self) -> tuple[float, float]:
+        """Two terms whose sum is ln Σ exp(logits), apart so that large logits lose no digits."""
+        return self._top / self._temperature, math.log(self._total_weight())
 
     def positions(self, ids: Any) -> np.ndarray:
         """Where each of `ids` is among the candidates, or −1."""
@@ -279,7 +288,9 @@ class Candidates:
         return self.scoring(floor, count - int(np.count_nonzero(ascending > floor)))
 
     def _total_weight(self) -> float:
-        return kernels().total_weight(self.scores, self._top, self._temperature)
+        if not self._total:
+            self._total = kernels().total_weight(self.scores, self._top, self._temperature)
+        return self._total
 
     def _scaled(self, scores: np.ndarray) -> np.ndarray:
         logits = scores.astype(np.float64)

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.sampling.candidates import Candidates
-from workbench.sampling.compiled import kernels
 from workbench.sampling.constraint import Constraint
 from workbench.sampling.draw import Draw
 from workbench.sampling.grammar import GrammarState
@@ -62,13 +60,22 @@ class Summary(NamedTuple):
 
 def odds_of(draw: Draw, token: int) -> Odds:
     """The odds of a step at which `token` was written."""
-    return _odds(draw, token, *_normalizer(draw.path[0]))
+    raw, final = draw.path[0], draw.path[-1]
+    top, log_total = raw.normalizer
+    surprise = abs(float(raw.logits_of(token)) - top - log_total)
+    if final is raw and not draw.coins:
+        return Odds(math.exp(-surprise), surprise, 0.0)
+    probs = draw.probs
+    entropy = np.einsum("i,i", probs, -np.log(probs.clip(1e-300))) if draw.coins else final.entropy
+    logits = raw.scores if len(probs) == len(raw) else raw.logits_of(draw.ids)
+    cross_entropy = log_total - np.einsum("i,i", probs, np.subtract(logits, top, dtype=np.float64))
+    return Odds(draw.prob(token), surprise, max(float(cross_entropy - entropy), 0.0))
 
 
 def summarize(draw: Draw, token: int) -> tuple[Odds, Summary]:
     """The odds and the summary of a step at which `token` was written."""
     raw, final = draw.path[0], draw.path[-1]
-    (top, log_total), label = _normalizer(raw), draw.explain().label
+    (top, log_total), label = raw.normalizer, draw.explain().label
     leaders = {*raw.ranked(ALTERNATIVES).tolist(), *final.ranked(ALTERNATIVES).tolist()}
     ids = np.array(sorted({*leaders, token, draw.token}))
     ids = ids[np.argsort(-raw.logits_of(ids), kind="stable")]
@@ -82,7 +89,7 @@ def summarize(draw: Draw, token: int) -> tuple[Odds, Summary]:
     )
     rank = 1 + int(np.count_nonzero(raw.scores > raw.scores.dtype.type(raw.logits_of(token))))
     summary = Summary(rank, raw.entropy, final.entropy, _forced_by(draw, token), alternatives)
-    return _odds(draw, token, top, log_total), summary
+    return odds_of(draw, token), summary
 
 
 def funnel_of(draw: Draw) -> tuple[Level, ...]:
@@ -90,24 +97,6 @@ def funnel_of(draw: Draw) -> tuple[Level, ...]:
     return tuple(
         Level(r.name, r.survivors, r.mass_removed, r.entropy_after) for r in draw.explain()
     )
-
-
-def _normalizer(raw: Candidates) -> tuple[float, float]:
-    """Two terms whose sum is ln Σ exp(logits), kept apart so that large logits lose no digits."""
-    top = float(raw.scores.max())
-    return top, math.log(kernels().total_weight(raw.scores, top, 1.0))
-
-
-def _odds(draw: Draw, token: int, top: float, log_total: float) -> Odds:
-    raw, final = draw.path[0], draw.path[-1]
-    surprise = abs(float(raw.logits_of(token)) - top - log_total)
-    if final is raw and not draw.coins:
-        return Odds(math.exp(-surprise), surprise, 0.0)
-    probs = draw.probs
-    entropy = np.einsum("i,i", probs, -np.log(probs.clip(1e-300))) if draw.coins else final.entropy
-    logits = raw.scores if len(probs) == len(raw) else raw.logits_of(draw.ids)
-    cross_entropy = log_total - np.einsum("i,i", probs, np.subtract(logits, top, dtype=np.float64))
-    return Odds(draw.prob(token), surprise, max(float(cross_entropy - entropy), 0.0))
 
 
 def _forced_by(draw: Draw, token: int) -> str | None:
