@@ -16,7 +16,7 @@ from mlx_lm.models.cache import LRUPromptCache
 import workbench as wb
 from benchmarks.harness import SMALL, Row, main, race, seconds
 
-TURNS, ROUNDS = 10, 3
+TURNS, ROUNDS = 10, 5
 GREEDY = wb.Sampler(temperature=0)
 SCALING = "10x the size in at most 2x the time"
 Chat = list[dict[str, str]]
