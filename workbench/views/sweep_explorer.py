@@ -56,6 +56,8 @@ class SweepExplorer(widgets.VBox):
         self.x = _menu("Across", "The setting that varies by column", axes or [("–", None)])
         self.y = _menu("Down", "The setting that varies by row", [("–", None), *axes])
         self.y.value, self.y.disabled = y, y is None
+        if y is None:  # With one axis there is nothing to choose.
+            self.x.layout.display = self.y.layout.display = "none"
         self.baseline = _menu("Baseline", "Texts are marked where they part from this", baselines)
         self.filters = {
             axis: _filter(axis, [(level(value), value) for value in values])

@@ -221,6 +221,8 @@ def _steady(replay: Replay, chosen: list[int], barred: list[int]) -> str:
     trace = replay.trace
     if trace.finish_reason is None:
         return "Writing…" if len(trace) else "Reading the prompt…"
+    if not len(trace):
+        return "No token was written."
     if _is_own(replay) and not chosen:
         return "Click a token to see why, or move a slider to see what would change."
     return unchanged(len(trace), chosen, barred)

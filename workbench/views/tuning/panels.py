@@ -109,6 +109,7 @@ def tree(branches: Sequence[Branch], current: Trace) -> Html:
         )
         opening = [step.token for step in trace[start : start + _PREVIEW]]
         words = trace.vocabulary.decode(opening) if trace.vocabulary else str(opening)
+        words = words if opening else "…"
         fork = None if parent is None else muted("\u2003" * min(depth - 1, 8), f"└ {start} ")
         label = tag(
             "span", fork, tag("bdi", theme.printable(words.replace("\n", "↵"))), cls="wb-cut"
