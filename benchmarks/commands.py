@@ -1,6 +1,5 @@
-"""Start-up of the package and its command, and the file readers at two sizes."""
+"""Start-up of the package and its command, and the prompt reader at two sizes."""
 
-import json
 import subprocess
 import sys
 import tempfile
@@ -50,27 +49,14 @@ def start_up() -> Iterator[Row]:
 
 
 def readers(folder: Path) -> Iterator[Row]:
-    def table(rows: int) -> str:
-        return "id,prompt\n" + "".join(f'{n},"Question {n}, please"\n' for n in range(rows))
-
-    def log(rows: int) -> str:
-        chains = ([n % 7, *range(20 * (n // 3), 20 * (n // 3) + 19)] for n in range(rows))
-        return "\n".join(json.dumps({"input_length": 10_240, "hash_ids": c}) for c in chains)
-
-    for work, name, write, read in [
-        ("`load_prompts`, 10,000 and 100,000 rows", "p.csv", table, wb.load_prompts),
-        (
-            "`simulate`, 10,000 and 100,000 requests",
-            "l.jsonl",
-            log,
-            lambda p: wb.simulate(p, 10**6),
-        ),
-    ]:
-        paths = {rows: folder / f"{rows}-{name}" for rows in (10_000, 100_000)}
-        for rows, path in paths.items():
-            path.write_text(write(rows))
-        times = race({str(p): partial(read, p) for p in paths.values()}, rounds=3, warm_up=False)
-        yield Row(work, " and ".join(f"{seconds:.2f} s" for seconds in times.values()))
+    paths = {rows: folder / f"{rows}.csv" for rows in (10_000, 100_000)}
+    for rows, path in paths.items():
+        path.write_text(
+            "id,prompt\n" + "".join(f'{n},"Question {n}, please"\n' for n in range(rows))
+        )
+    times = race({str(path): partial(wb.load_prompts, path) for path in paths.values()}, rounds=3)
+    work = "`load_prompts`, 10,000 / 100,000 rows"
+    yield Row(work, " / ".join(f"{seconds:.2f} s" for seconds in times.values()))
 
 
 def run() -> Iterator[Row]:

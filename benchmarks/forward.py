@@ -1,9 +1,9 @@
-"""The forward pass alone: decode, small batches and prefill, beside the peers.
+"""Decode, small batches and prefill, beside the peers.
 
 Method. Contenders take turns, and each figure is a median over rounds, each with its own prompt.
-A decode round reads a 32-token prompt, takes one untimed step, then times 12 steps; sampling and
-tracing are not included. transformers decodes in whichever of float32 and bfloat16 is faster.
-A prefill starts from an empty cache and gives the last position's logits.
+A decode round reads a 32-token prompt, takes one untimed step, then times 12 steps. Ours is
+`wb.stream`, with sampling and a full trace; the peers run their forward pass and nothing else.
+A prefill starts from an empty cache and gives the last position's logits. Ours is `wb.Context`.
 
 Stock mlx-lm would need minutes for one long prompt. Its prefill rate is taken on 16 tokens and
 its decode rate on 6 steps after them, both of which flatter it slightly, since attention is then
@@ -22,7 +22,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 import workbench as wb
-from benchmarks.harness import GPT2, LARGE, SMALL, Row, main, race, seconds
+from benchmarks.harness import GPT2, LARGE, SAMPLER, SMALL, Row, endless, main, race, seconds
 from benchmarks.peers.driver import Driver, Mlx, stock_mlx_lm
 from benchmarks.peers.llamacpp import LlamaCpp
 from benchmarks.peers.torch_transformers import DTYPES, Transformers
@@ -33,6 +33,25 @@ ROUNDS, STEPS = 5, 12
 
 def prompt(length: int, seed: int) -> list[int]:
     return np.random.default_rng(seed).integers(100, 40_000, length).tolist()
+
+
+class Traced:
+    """One row, through the calls that users make."""
+
+    def __init__(self, model: wb.Model) -> None:
+        self.model, self.sampler = model, endless(model, SAMPLER)
+
+    def prefill(self, prompt: list[int], rows: int = 1) -> None:
+        self.stream = wb.stream(self.model, prompt, self.sampler, seed=0)
+        next(self.stream)
+
+    def step(self, tokens: list[int]) -> None:
+        next(self.stream)
+
+
+class Reader(Mlx):
+    def prefill(self, prompt: list[int], rows: int = 1) -> np.ndarray:
+        return wb.Context(self.model).extend(prompt)
 
 
 def step_seconds(driver: Driver, rows: int, seed: int) -> float:
@@ -81,7 +100,7 @@ def beside(ours: float, others: Mapping[str, float]) -> str:
 def measure(name: str) -> Iterator[Row]:
     model, label = wb.load(name), name.split("/")[1].removesuffix("-Instruct")
     stock_prefill, stock_decode = stock_rates(name)
-    drivers: dict[str, Driver] = {OURS: Mlx(model)}
+    drivers: dict[str, Driver] = {OURS: Traced(model)}
     drivers |= {f"transformers {dtype}": Transformers(name, dtype) for dtype in DTYPES}
     if name != GPT2:
         drivers["llama.cpp"] = LlamaCpp(name)
@@ -92,14 +111,14 @@ def measure(name: str) -> Iterator[Row]:
     torch_best = max(rate for peer, rate in rates.items() if peer.startswith("transformers"))
     weights = sum(array.nbytes for _, array in tree_flatten(model.module.parameters()))
     yield Row(
-        f"Decode, forward pass only, {label}",
+        f"Decode, one row, fully traced, {label}",
         f"{ours:.1f} tokens/s, {scan_seconds(weights) * ours:.0%} of the bandwidth limit",
         beside(ours, rates),
         "1.5x transformers, 5x mlx-lm",
         ours >= 1.5 * torch_best and ours >= 5 * stock_decode,
     )
 
-    times = race_steps({rows: (drivers[OURS], rows) for rows in (1, 2, 4, 8)}, ROUNDS)
+    times = race_steps({rows: (Mlx(model), rows) for rows in (1, 2, 4, 8)}, ROUNDS)
     costs = " / ".join(f"{times[rows] / times[1]:.2f}x" for rows in (2, 4, 8))
     yield Row(
         f"A step of 2 / 4 / 8 rows, {label}",
@@ -110,6 +129,7 @@ def measure(name: str) -> Iterator[Row]:
     )
 
     del drivers["transformers bfloat16"]  # The target names float32.
+    drivers[OURS] = Reader(model)
     for length, rounds in ((128, ROUNDS), (min(2048, model.max_positions), 3)):
         if name == LARGE and length > 128:
             drivers.pop("llama.cpp")  # It would add a minute.

@@ -1,22 +1,28 @@
-"""The decode loop beside mlx-lm's: one row, a batch, speculation, overhead and memory."""
+"""The decode loop beside mlx-lm's: recording, a batch, speculation, overhead and memory."""
 
 import gc
-import multiprocessing
-import resource
 import statistics
-import sys
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from functools import partial
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator, generate_step
 
 import workbench as wb
-from benchmarks.harness import LARGE, SMALL, Row, main, race, seconds
+from benchmarks.harness import (
+    LARGE,
+    SAMPLER,
+    SMALL,
+    Row,
+    endless,
+    in_a_new_process,
+    main,
+    peak_bytes,
+    race,
+    seconds,
+)
 
 GREEDY = wb.Sampler(temperature=0)
-SAMPLER = wb.Sampler(temperature=0.8, top_p=0.9, repeat_penalty=1.1)
 STORY = "Once upon a time"
 SUBJECTS = "sky sea moon sun river forest desert city road storm winter garden train ship war song"
 PASSAGE = (
@@ -28,17 +34,10 @@ PASSAGE = (
 COPY = f"Repeat this passage word for word.\n\n{PASSAGE}"
 
 
-def endless(model: wb.Model, sampler: wb.Sampler) -> wb.Sampler:
-    """The sampler with no way to end, so that contenders write equally many tokens."""
-    return sampler.replace(logit_bias=dict.fromkeys(model.eos_ids, -float("inf")))
-
-
-def decode(model: wb.Model) -> Iterator[Row]:
+def recording(model: wb.Model) -> Iterator[Row]:
     """Recording is timed where it happens: it is far smaller than the drift between two runs."""
     run = partial(wb.generate, model, STORY, endless(model, SAMPLER), chat=False, max_tokens=64)
-    traced = race({"traced": partial(run, seed=0)}, rounds=3)["traced"]
-    yield Row("Decode, one row, fully traced", f"{64 / traced:.1f} tokens/s")
-
+    run(seed=0)
     original, appending = wb.Trace.append, []
     wb.Trace.append = lambda *arguments: appending.append(seconds(lambda: original(*arguments)))
     try:
@@ -115,13 +114,6 @@ def overhead(stock: wb.Model) -> Row:
     )
 
 
-def peak_bytes() -> int:
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with open("/proc/self/status") as status:  # Here ru_maxrss starts at the parent's.
-        return next(1024 * int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-
-
 def peak_of_a_long_run() -> int:
     model = wb.load(SMALL)
     wb.generate(model, STORY, endless(model, SAMPLER), max_tokens=512, seed=0)
@@ -138,11 +130,6 @@ def growth_over_many_runs() -> int:
     return peaks[1] - peaks[0]
 
 
-def in_a_new_process(work: Callable[[], int]) -> int:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(work).result()
-
-
 def memory() -> Iterator[Row]:
     peak = in_a_new_process(peak_of_a_long_run) / 1e9
     yield Row("Peak memory, 512 traced tokens", f"{peak:.2f} GB", "", "1.5 GB", peak <= 1.5)
@@ -154,7 +141,7 @@ def memory() -> Iterator[Row]:
 
 def run() -> Iterator[Row]:
     model, stock = wb.load(SMALL), wb.load(SMALL, kernels=False, dtype="float32")
-    yield from decode(model)
+    yield from recording(model)
     yield from batch(model, stock)
     yield overhead(stock)
     del stock

@@ -1,13 +1,21 @@
 """Timing and reporting that every benchmark shares."""
 
+import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+
+import workbench as wb
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
+SAMPLER = wb.Sampler(temperature=0.8, top_p=0.9, repeat_penalty=1.1)
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,25 @@ def race(
             work()
     times = [{name: seconds(work) for name, work in contenders.items()} for _ in range(rounds)]
     return {name: statistics.median(lap[name] for lap in times) for name in contenders}
+
+
+def endless(model: wb.Model, sampler: wb.Sampler) -> wb.Sampler:
+    """The sampler with no way to end, so that contenders write equally many tokens."""
+    return sampler.replace(logit_bias=dict.fromkeys(model.eos_ids, -1e4))
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has held."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux a child's ru_maxrss starts from its parent's.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def in_a_new_process(work: Callable[..., int], *arguments: object) -> int:
+    """The result of a call whose peak of memory is its own."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
 
 
 def main(*benchmarks: Callable[[], Iterable[Row]]) -> None:

@@ -4,9 +4,7 @@ Each peer gets all 64 rows in one batch with the prompt read once, and samples w
 Peers do not stop at an end token, so their time is scaled to the number of tokens that we made.
 """
 
-import resource
 import statistics
-import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -17,7 +15,7 @@ from mlx_lm.generate import BatchGenerator
 from mlx_lm.sample_utils import make_sampler
 
 import workbench as wb
-from benchmarks.harness import GPT2, LARGE, SMALL, Row, main, race, seconds
+from benchmarks.harness import GPT2, LARGE, SMALL, Row, main, peak_bytes, race, seconds
 from benchmarks.peers.driver import stock_mlx_lm
 from benchmarks.peers.llamacpp import LlamaCpp
 from benchmarks.peers.torch_transformers import DTYPES, Transformers
@@ -135,12 +133,6 @@ def against_peers(name, prompts):
             "level with transformers",
             times[label] >= ours,
         )
-
-
-def peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
 
 
 def at_size(model, prompts):

@@ -1,35 +1,38 @@
-"""Traces: replay, the cost of recording, and time and memory as they grow."""
+"""Traces: replay, and time and memory as they grow."""
 
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 
 import workbench as wb
-from benchmarks.harness import SMALL, Row, main, race, seconds
+from benchmarks.harness import (
+    SAMPLER,
+    SMALL,
+    Row,
+    endless,
+    in_a_new_process,
+    main,
+    peak_bytes,
+    race,
+    seconds,
+)
 
-SAMPLER = wb.Sampler(temperature=0.8, top_p=0.9, repeat_penalty=1.1)
 LARGE_VOCABULARY = 151_936
 
 
 def recorded(logits: Callable[[int], np.ndarray], steps: int, sampler=SAMPLER, **options):
-    """A trace over the given logits, and the seconds that went into recording it."""
-    trace, spent = wb.Trace([1], sampler, 0, **options), 0.0
+    """A trace over the given logits."""
+    trace = wb.Trace([1], sampler, 0, **options)
     state = trace.state()
     for step in range(steps):
         row = logits(step)
         draw = sampler.step(row, state, 0)
         state = draw.accept()
-        start = time.perf_counter()
         trace.append(row, draw, draw.token, 0.0)
-        spent += time.perf_counter() - start
-    return trace, spent
+    return trace
 
 
 def replay_to_the_end(trace, sampler) -> None:
@@ -47,7 +50,7 @@ def widened(rows: np.ndarray) -> Callable[[int], np.ndarray]:
 def life(logits: Callable[[int], np.ndarray], steps: int) -> dict[str, float]:
     """Seconds of each phase. All logits are on disk, so that every length does the same work."""
     start = time.perf_counter()
-    trace, _ = recorded(logits, steps, memory_budget=0)
+    trace = recorded(logits, steps, memory_budget=0)
     times = {"record": time.perf_counter() - start, "tabulate": seconds(trace.to_frame)}
     with tempfile.TemporaryDirectory() as folder:
         path, loaded = Path(folder) / "long.safetensors", []
@@ -58,29 +61,16 @@ def life(logits: Callable[[int], np.ndarray], steps: int) -> dict[str, float]:
 
 
 def peak_of_a_long_trace(rows: np.ndarray) -> int:
-    trace, _ = recorded(widened(rows), 10_000)
+    trace = recorded(widened(rows), 10_000)
     replay_to_the_end(trace, SAMPLER)
     return peak_bytes()
 
 
-def peak_bytes() -> int:
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux a child's ru_maxrss starts from its parent's, which holds a model.
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-
-
 def run() -> Iterator[Row]:
     model = wb.load(SMALL)
-    trace = wb.generate(
-        model, "Tell me a long story.", SAMPLER.replace(logit_bias={2: -99}), seed=0
-    )
+    trace = wb.generate(model, "Tell me a long story.", endless(model, SAMPLER), seed=0)
     rows = np.array([trace.logits(step) for step in range(len(trace))])
-    decode = float(np.median(trace.column("seconds")[1:]))
-
-    trace, spent = recorded(rows.__getitem__, len(rows), vocabulary=model.vocabulary)
-    share = spent / len(rows) / decode
-    yield Row("Recording a step", f"{share:.1%} of decode time", "", "5%", share <= 0.05)
+    trace = recorded(rows.__getitem__, len(rows), vocabulary=model.vocabulary)
 
     nudged = SAMPLER.replace(temperature=0.800001)
     took = race({"replay": lambda: replay_to_the_end(trace, nudged)}, rounds=9)["replay"]
@@ -112,8 +102,7 @@ def run() -> Iterator[Row]:
         growth = f"{took / usual[phase]:.1f}x the time of 256"
         yield Row(f"2,560 steps at 152k tokens: {phase}", f"{took:.2f} s", growth)
 
-    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-        peak = fresh.submit(peak_of_a_long_trace, rows[:32]).result()
+    peak = in_a_new_process(peak_of_a_long_trace, rows[:32])
     work = "Peak memory, 10,000 steps at 152k tokens, recorded and replayed"
     yield Row(work, f"{peak / 1e6:.0f} MB", "", "1 GB", peak < 1e9)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import workbench as wb
 from benchmarks.harness import Row, main, seconds
+from benchmarks.traces import recorded
 from tests.browser.lab import CHROMIUM, Lab
 from tests.support import ROOT
 from workbench.traces.trace import Trace
@@ -33,15 +34,8 @@ WATCH = """root => {
 def long_trace(length: int) -> Trace:
     """A trace of any length over the bundled trace's real logits, 49,152 wide, taken in turn."""
     source = wb.load_trace(ROOT / "data" / "traces" / "sky.safetensors")
-    sampler = wb.Sampler(temperature=0.8, top_p=0.9, repeat_penalty=1.1)
-    trace = Trace(source.prompt_tokens, sampler, 0, source.vocabulary, source.meta)
-    state = trace.state()
-    for step in range(length):
-        logits = source.logits(step % len(source))
-        draw = sampler.step(logits, state, 0)
-        trace.append(logits, draw, draw.token, 0)
-        state = draw.accept()
-    return trace
+    rows = [source.logits(step) for step in range(len(source))]
+    return recorded(lambda step: rows[step % len(rows)], length, vocabulary=source.vocabulary)
 
 
 def slider_to_paint(lab: Lab, length: int) -> float:

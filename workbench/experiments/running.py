@@ -31,6 +31,7 @@ class Progress(NamedTuple):
 
     runs: list[Run]
     computed: int
+    under_way: float = 0.0  # The runs that are still open, each as the share of it that is done.
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,8 @@ def run_jobs(model: Model, jobs: Sequence[Job], max_bytes: int) -> Generator[Pro
                 computed = model.tokens_processed - before
             ended = [(running.pop(run), run.trace) for run in list(running) if run.done]
             runs = [Run.from_trace(job.key, job.request.prompt, trace) for job, trace in ended]
-            yield Progress(runs, computed)
+            under_way = sum(len(run.trace) / run.request.max_tokens for run in running)
+            yield Progress(runs, computed, under_way)
     finally:
         batcher.close()
 

@@ -40,6 +40,7 @@ from workbench.sampling.stage import Stage
 MAX_SAMPLERS = 100_000
 # A batch that changes shape is copied, so its caches briefly take twice this.
 CACHE_BYTES = 384 * 2**20
+_BAR = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
 
 
 def grid(base: Sampler | Stage | str | None = None, /, **lists: Any) -> list[Sampler]:
@@ -163,10 +164,10 @@ def _collect(
     progress: bool,
 ) -> int:
     """Add runs to `runs` and the store as they finish, and return the positions computed."""
-    computed = failed = 0
-    # Runs finish in bursts: redraw between them too, and estimate from the average rate.
-    pace: dict[str, Any] = {"miniters": 0, "smoothing": 0, "unit": "run", "leave": False}
-    bar = tqdm(total=len(runs) + new, initial=len(runs), disable=not progress, **pace)
+    computed, failed, total = 0, 0, len(runs) + new
+    # Runs finish in bursts, so the bar counts parts of runs too, and goes by the average rate.
+    look: dict[str, Any] = {"miniters": 0, "smoothing": 0, "leave": False, "bar_format": _BAR}
+    bar = tqdm(total=total, initial=len(runs), disable=not progress, **look)
     with closing(reports), bar:
         for report in reports:
             if save:
@@ -174,9 +175,9 @@ def _collect(
             runs |= {run.key: run for run in report.runs}
             computed += report.computed
             failed += sum(run.failed for run in report.runs)
-            status = f"{computed:,} tokens" + f", {failed:,} runs failed" * (failed > 0)
+            status = f"{len(runs):,} of {total:,} runs" + f", {failed:,} failed" * (failed > 0)
             bar.set_postfix_str(status, refresh=False)
-            bar.update(len(report.runs))
+            bar.update(len(runs) + report.under_way - bar.n)
     return computed
 
 
