@@ -7,7 +7,7 @@ A prefill starts from an empty cache and gives the last position's logits. Ours 
 
 Stock mlx-lm would need minutes for one long prompt. Its prefill rate is taken on 16 tokens and
 its decode rate on 6 steps after them, both of which flatter it slightly, since attention is then
-cheapest. The bandwidth limit is the best rate at which NumPy, on every core, scans as many bytes
+cheapest. The bandwidth limit is the median rate at which NumPy, on every core, scans as many bytes
 as the model's weights hold.
 """
 
@@ -90,7 +90,7 @@ def scan_seconds(size: int) -> float:
     cores = len(os.sched_getaffinity(0))
     parts = np.array_split(np.ones(size // 8, np.int64), cores)
     with ThreadPoolExecutor(cores) as pool:
-        return min(seconds(lambda: list(pool.map(np.max, parts))) for _ in range(10))
+        return race({"": lambda: list(pool.map(np.max, parts))}, rounds=15)[""]
 
 
 def beside(ours: float, others: Mapping[str, float]) -> str:

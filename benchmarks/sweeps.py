@@ -84,7 +84,7 @@ def mlx_lm_seconds(name):
     return step * (TOKENS - 1)
 
 
-def medians(model, peers, prompts, samplers, seeds):
+def medians(model, peers, samplers, seeds):
     """Seconds of each contender. They take turns on each prompt, after a warm-up on another."""
     ours = partial(
         wb.sweep, model, samplers=samplers, seeds=seeds, max_tokens=TOKENS, progress=False
@@ -93,7 +93,7 @@ def medians(model, peers, prompts, samplers, seeds):
     for peer in peers.values():
         peer([1, 2, 3], samplers, seeds, steps=2)
     laps = []
-    for prompt in prompts:
+    for prompt in PROMPTS:
         results, tokens = ours(prompt), model.encode(prompt).tokens
         share = results.to_frame().length.mean() / TOKENS
         lap = {
@@ -109,13 +109,13 @@ def beside(ours, peers):
     return "; ".join(f"{name} {time:.1f} s ({time / ours:.1f}x)" for name, time in peers.items())
 
 
-def against_peers(name, prompts):
+def against_peers(name):
     model, short = wb.load(name), name.split("/")[1].removesuffix("-Instruct")
     label, transformers = faster_transformers(name)
     peers = {label: transformers}
     if name != GPT2:
         peers["llama.cpp"] = partial(llama_sweep, LlamaCpp(name))
-    ours, times = medians(model, peers, prompts, SETTINGS, [0])
+    ours, times = medians(model, peers, SETTINGS, [0])
     work = f"Sweep, 64 settings × 32 tokens, {short}"
     yield Row(
         work, f"{ours:.2f} s", beside(ours, times), "2x the faster", min(times.values()) >= 2 * ours
@@ -124,7 +124,7 @@ def against_peers(name, prompts):
         stock = mlx_lm_seconds(name)
         estimate = beside(ours, {"mlx-lm BatchGenerator, one step × 31:": stock})
         yield Row(work, f"{ours:.2f} s", estimate, "50x", stock >= 50 * ours)
-        ours, times = medians(model, peers, prompts, FEW_SETTINGS, range(16))
+        ours, times = medians(model, peers, FEW_SETTINGS, range(16))
         work = f"Sweep, 4 settings × 16 seeds, {short}"
         yield Row(
             work,
@@ -169,9 +169,8 @@ def scaling():
 
 def run() -> Iterator[Row]:
     yield from scaling()  # First, while the peak of memory is its own.
-    yield from against_peers(SMALL, PROMPTS)
-    yield from against_peers(LARGE, PROMPTS[:1])
-    yield from against_peers(GPT2, PROMPTS[:1])
+    for name in (SMALL, LARGE, GPT2):
+        yield from against_peers(name)
 
 
 if __name__ == "__main__":
