@@ -83,7 +83,7 @@ def test_sinks_rescue_a_window_on_a_real_model(smol):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(("x",), "single token"), (("text", []), "No cache policy"), (("text", "q8", 1), "Sampler")],
+    [(("x",), "single token"), (("text", []), "policies is empty"), (("text", "q8", 1), "Sampler")],
 )
 def test_bad_input_is_refused(model, arguments, message):
     with pytest.raises(wb.WorkbenchError, match=message):

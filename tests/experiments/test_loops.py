@@ -156,3 +156,11 @@ def test_bad_input_is_refused(model, looping):
         wb.diagnose_loop(looping, model, remedies=[{"top_k": 5}])
     with pytest.raises(wb.WorkbenchError, match="nothing to remedy"):
         wb.diagnose_loop(looping.head(2)).try_remedies(model)
+
+
+def test_remedies_run_under_the_traces_own_cache_rule():
+    model, sampler = wb.tiny("llama"), wb.Sampler(logit_bias={97: 50})
+    policy = wb.CachePolicy(keep=lambda held: held.positions % 2 == 0, label="even")
+    trace = wb.generate(model, "Hi", sampler, max_tokens=8, cache_policy=policy)
+    remedies = wb.diagnose_loop(trace).try_remedies(model, wb.Sampler(), seeds=[0], progress=False)
+    assert {variant.policy for variant in remedies.results.plan.variants} == {policy}

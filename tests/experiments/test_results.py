@@ -199,3 +199,13 @@ def test_a_models_text_is_no_formula_in_csv():
 def test_bad_questions_are_refused(call, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         call(scripted(PAIR))
+
+
+def test_only_resampled_intervals_are_called_bootstrap():
+    results = scripted(PAIR, lambda p, v, s: {"distortion": p * (1 + v)}, prompts=12)
+    for table in (results.summary, results.compare):
+        varied, equal = (" ".join(table(name).notes) for name in ("distortion", "loop_rate"))
+        assert "95% bootstrap intervals" in varied and "unseen" not in varied
+        assert "bootstrap" not in equal and "unseen prompts" in equal
+        both = " ".join(table(["distortion", "loop_rate"]).notes)
+        assert "(see loop_rate)" in both and "The others are bootstrap" in both

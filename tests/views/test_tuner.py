@@ -13,7 +13,7 @@ import workbench as wb
 from tests.support import ROOT, examples
 from workbench.sampling.catalogue import STAGES
 from workbench.sampling.engines import ENGINES
-from workbench.views.tuner import EXPORTS
+from workbench.views.tuning.sliders import EXPORTS
 from workbench.views.tuning.tree import depth_first
 
 SAMPLER = wb.Sampler(temperature=0.8, top_p=0.9)
@@ -255,3 +255,46 @@ def test_a_stage_that_fails_late_in_the_scan_leaves_no_stale_verdict(tuner):
     assert "ZeroDivisionError" in painted(tuner).verdict.html
     tuner.remove_stage("late")
     assert "move a slider" in painted(tuner).verdict.html
+
+
+def every_other(held):
+    return held.positions % 2 == 0
+
+
+def test_generate_and_branch_keep_a_users_cache_rule(model, monkeypatch):
+    def run(prompt):
+        return wb.generate(model, prompt, SAMPLER, max_tokens=6, seed=3, cache_policy=every_other)
+
+    tuner = wb.tune(run("Once"), model)
+    tuner.widget.prompt.value = "Twice"
+    monkeypatch.setattr("workbench.generation.recent.MAX_RUNS", 0)
+    expected = run("Twice")  # It pushes out the cache through which the rule was found.
+    tuner.widget.generate.click()
+    tuner.wait()
+    assert "wb-error" not in tuner.widget.notes.html and len(tuner.branches) == 2
+    assert (tuner.trace.logits(5) == expected.logits(5)).all()
+    tuner.show(0)
+    assert tuner.branch(step=2).tokens == tuner.branches[0].trace.tokens
+    tuner.close()
+
+
+def test_generate_waits_for_the_cache_rule_of_a_loaded_trace(model, tmp_path):
+    wb.generate(model, "Once", max_tokens=2, cache_policy=every_other).save(tmp_path / "trace")
+    tuner = wb.tune(wb.load_trace(tmp_path / "trace"), model)
+    assert tuner.widget.generate.disabled and "cache_policy=" in tuner.widget.notes.html
+    tuner.generate(cache_policy=every_other)
+    assert not tuner.widget.generate.disabled and "cache_policy=" not in tuner.widget.notes.html
+    tuner.close()
+
+
+def test_without_a_tokenizer_the_prompt_is_fixed_and_says_why(model):
+    tuner = wb.tune(wb.Model(model.module))
+    widget = tuner.widget
+    assert widget.generate.disabled and "no tokenizer" in widget.notes.html
+    tuner.generate([1, 2, 3], max_tokens=2)
+    assert widget.prompt.disabled and "no tokenizer" in widget.prompt.tooltip
+    assert not widget.generate.disabled
+    widget.generate.click()
+    assert tuner.wait() and widget.notes.html == ""
+    assert [branch.trace.prompt_tokens for branch in tuner.branches] == [[1, 2, 3]] * 2
+    tuner.close()

@@ -13,6 +13,8 @@ from workbench.caching.layer import Contents, Kind, Layer, dtype_name, shallow
 
 
 def _mapped(layer: Layer, change: Callable[[mx.array], mx.array], **changes: object) -> Layer:
+    if layer.keys is None:
+        return shallow(layer)
     keys, values = tree_map(change, (layer.keys, layer.values))
     return shallow(layer, keys=keys, values=values, **changes)
 
@@ -75,8 +77,6 @@ class Plain(Attention):
         return shallow(layer, offset=min(length, layer.offset))
 
     def snapshot(self, layer: Layer) -> Layer:
-        if layer.keys is None:
-            return shallow(layer)
         return _mapped(layer, lambda array: compact(array[..., : layer.offset, :]))
 
 
@@ -97,8 +97,6 @@ class Concatenated(Plain):
     """Attends to its whole buffer, so moving the offset is not enough."""
 
     def trimmed(self, layer: Layer, length: int) -> Layer:
-        if layer.keys is None:
-            return layer
         return _mapped(layer, lambda array: array[..., :length, :], offset=length)
 
 
@@ -127,8 +125,6 @@ class Chunked(Attention):
         return shallow(layer, offset=min(length, layer.offset))
 
     def snapshot(self, layer: Layer) -> Layer:
-        if layer.keys is None:
-            return shallow(layer)
         start = layer.offset - layer.offset % layer.chunk_size
         held = slice(start - layer.start_position, layer.offset - layer.start_position)
         return _mapped(layer, lambda array: compact(array[..., held, :]), start_position=start)
@@ -200,8 +196,6 @@ class Window(Attention):
         return _mapped(layer, cut, offset=length, _idx=keep + length - start, stale_at=stale_at)
 
     def snapshot(self, layer: Layer) -> Layer:
-        if layer.keys is None:
-            return shallow(layer)
         window = self.trimmed(layer, layer.offset)
         return _mapped(window, lambda array: compact(array[..., : layer.offset, :]))
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from workbench.caching.context import Context
 from workbench.caching.layer import dtype_name
-from workbench.caching.reading import Reading, Source, Text, by_head, floats, read
+from workbench.caching.reading import Reading, Source, Text, by_head, floats, parts_at, read
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
@@ -115,8 +115,7 @@ def diff_caches(
             f"The caches have different layers ({len(ours)} and {len(theirs)}). "
             "Compare caches of one architecture."
         )
-    pairs = enumerate(zip(text.tokens, other_text.tokens, strict=False))
-    parting = next((position for position, (x, y) in pairs if x != y), None)
+    parting = parts_at(text.tokens, other_text.tokens)
     limit = max(map(_tolerance, ours + theirs)) if tolerance is None else tolerance
     text = max(text, other_text, key=lambda known: len(known.tokens))
     diff = CacheDiff([], limit, {}, {}, text, parting, logit_error)

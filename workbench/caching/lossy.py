@@ -43,7 +43,7 @@ class CachePolicy:
     key_norm: keep this many tokens in each head, dropping the one with the longest key.
     keep: your own rule, from a `Held` to booleans that say which of its tokens stay.
         Beside `key_norm` or `keep`, `window` and `sinks` name tokens that are never dropped.
-    label: the identity of `keep` in prefix caches, files and sweeps. Without one, the policy
+    label: the identity of `keep` in prefix caches and saved contexts. Without one, the policy
         shares nothing with any other, since two functions cannot be compared.
     chunked: let a quantized cache read a prompt in chunks. Faster, but see `stepwise`.
     """

@@ -1,6 +1,6 @@
 """What a lossy cache costs in accuracy, measured on the user's own text by teacher forcing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +13,11 @@ from workbench.caching.context import Context
 from workbench.caching.inspection import CacheTable, inspect_cache
 from workbench.caching.lossy import CachePolicy, KeepRule, as_policy
 from workbench.errors import WorkbenchError, one_of
+from workbench.experiments.plan import several
 from workbench.models.model import Model
 from workbench.models.prompts import PromptLike
 from workbench.sampling.sampler import Sampler
+from workbench.traces.distance import total_variation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -74,7 +76,7 @@ class Fidelity:
 
     def only(self, policies: PolicyLike | Iterable[PolicyLike]) -> "Fidelity":
         """The same measurements for the floor and some of the policies."""
-        names = [FLOOR, *map(self._name, _listed(policies))]
+        names = [FLOOR, *map(self._name, several("policies", policies))]
         return replace(self, caches={name: self.caches[name] for name in names})
 
     def plot(self) -> "Figure":
@@ -137,9 +139,7 @@ def cache_fidelity(
     A string is plain text unless `chat=True`; messages and token ids work too. Without a
     `sampler`, the model's own defaults are used.
     """
-    named = {policy.name: policy for policy in map(as_policy, _listed(policies))}
-    if not named:
-        raise WorkbenchError("No cache policy was given. Name some, such as ['q8', 'q4'].")
+    named = {policy.name: policy for policy in map(as_policy, several("policies", policies))}
     exact = Context(model, checkpoint_bytes=0)
     runs = {FLOOR: exact.fork()}
     runs |= {name: Context(model, policy=p, checkpoint_bytes=0) for name, p in named.items()}
@@ -152,7 +152,8 @@ def cache_fidelity(
 
     state = sampler.start(tokens[:1], vocabulary=model.vocabulary)
     steps = {name: np.empty((len(tokens), len(_MEASURES))) for name in runs}
-    for start in _with_progress(len(tokens)):
+    bar: dict[str, Any] = {"unit": "token", "unit_scale": _BLOCK, "delay": 2, "leave": False}
+    for start in tqdm(range(0, len(tokens), _BLOCK), "Cache fidelity", **bar):
         block = tokens[start : start + _BLOCK]
         references = []
         for position, logits in enumerate(exact.extend_all(block), start):
@@ -170,12 +171,6 @@ def cache_fidelity(
     return Fidelity(model.name, sampler, caches, steps, named)
 
 
-def _listed(policies: PolicyLike | Iterable[PolicyLike]) -> Iterable[PolicyLike]:
-    return (
-        [policies] if isinstance(policies, str) or not isinstance(policies, Iterable) else policies
-    )
-
-
 def _measure(
     logits: np.ndarray,
     sampler: Sampler,
@@ -187,15 +182,6 @@ def _measure(
     lossy, possible = log_softmax(logits.astype(float)), exact > -np.inf
     # Not a matrix product: BLAS would wake threads that then spin against the model's.
     kl = (np.exp(exact[possible]) * (exact[possible] - lossy[possible])).sum()
-    draw, moved = sampler.step(logits, state, 0), np.zeros(len(logits))
-    moved[exact_draw.ids] = exact_draw.probs
-    moved[draw.ids] -= draw.probs
+    moved = total_variation(exact_draw, sampler.step(logits, state, 0))
     surprise = np.nan if following is None else -lossy[following]
-    return max(kl, 0), exact.argmax() != lossy.argmax(), np.abs(moved).sum() / 2, surprise
-
-
-def _with_progress(count: int) -> Iterator[int]:
-    with tqdm(total=count, desc="Cache fidelity", unit="token", delay=2, leave=False) as bar:
-        for start in range(0, count, _BLOCK):
-            yield start
-            bar.update(min(_BLOCK, count - start))
+    return max(kl, 0), exact.argmax() != lossy.argmax(), moved, surprise

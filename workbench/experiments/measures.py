@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 
@@ -169,6 +170,19 @@ def metric_named(name: object, scores: Scores) -> Metric:
     if match := _PASS_AT.fullmatch(text):
         return _pass_at(text, int(match[1]), match[2], scores)
     raise WorkbenchError(f"Unknown metric {name!r}. {suggestion(name, [*BUILT_IN, *scores])}")
+
+
+def score_of(name: str, scorer: Callable[[Run], object], run: Run) -> float:
+    """What a user's scorer gives a run; NaN if the run failed or is left out."""
+    value = None if run.failed else scorer(run)
+    if value is None:
+        return math.nan
+    if not isinstance(value, Real | np.bool_):
+        raise WorkbenchError(
+            f"The scorer {name} returned {value!r:.60}. Return a number, True or False, or None "
+            "to leave a run out."
+        )
+    return float(value)
 
 
 def _pass_or_fail(values: Mapping[Key, float]) -> bool:

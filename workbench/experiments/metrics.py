@@ -9,6 +9,7 @@ from itertools import chain
 
 import numpy as np
 
+from workbench.caching.radix import shared_length
 from workbench.errors import WorkbenchError, whole_number
 
 Corpus = Sequence[Sequence[int]]
@@ -129,11 +130,8 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 
 def first_difference(a: Sequence[int], b: Sequence[int]) -> int | None:
     """The first step at which two runs differ or one has ended; None if they are equal."""
-    shared = min(len(a), len(b))
-    differing = np.flatnonzero(np.asarray(a[:shared]) != np.asarray(b[:shared]))
-    if len(differing):
-        return int(differing[0])
-    return None if len(a) == len(b) else shared
+    shared = shared_length(tuple(a), tuple(b))
+    return None if shared == len(a) == len(b) else shared
 
 
 def _flat(corpus: Corpus) -> np.ndarray:

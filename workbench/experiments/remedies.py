@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError, one_of
-from workbench.experiments.metrics import find_loop, seq_rep
+from workbench.experiments.measures import BUILT_IN
+from workbench.experiments.reopening import policy_of
 from workbench.experiments.results import SweepResults
 from workbench.experiments.runs import Run
 from workbench.experiments.sweep import sweep
@@ -132,13 +131,13 @@ def try_remedies(
     for name, sampler in _suggested(diagnosis, base) if remedies is None else _named(remedies):
         if sampler not in samplers.values():
             samplers[name] = sampler
-    inherited = {"max_tokens": len(trace), "cache_policy": trace.meta.get("policy")}
+    inherited: dict[str, Any] = {"max_tokens": len(trace)}
+    if "cache_policy" not in options:
+        options["cache_policy"] = policy_of(trace, model)
     inherited |= {name: trace.meta.get(name) for name in ("stop", "chat", "think", "tools")}
     if prompts is None:  # The tokens have been through the template already.
-        prompts, inherited = (
-            [trace.prompt_tokens],
-            inherited | dict.fromkeys(["chat", "think", "tools"]),
-        )
+        prompts = [trace.prompt_tokens]
+        inherited |= dict.fromkeys(["chat", "think", "tools"])
     constrained = {name: with_constraints(s, trace.sampler) for name, s in samplers.items()}
     results = sweep(model, prompts, constrained, seeds=seeds, **inherited | options)
     runs: dict[str, list[Run]] = {name: [] for name in samplers}
@@ -202,18 +201,13 @@ def _suggested(diagnosis: "LoopDiagnosis", base: Sampler) -> Iterator[tuple[str,
 
 def _scored(name: str, sampler: Sampler, runs: list[Run]) -> Remedy:
     done = [run for run in runs if not run.failed]
-
-    def mean(values: Iterable[float]) -> float:
-        known = [value for value in values if not np.isnan(value)]
-        return float(np.mean(known)) if known else np.nan
-
     return Remedy(
         name,
         sampler,
-        loop_rate=mean(find_loop(run.tokens) is not None for run in done),
-        distortion=mean(run.distortion for run in done),
-        repetition=mean(seq_rep(run.tokens) for run in done),
-        length=mean(len(run.tokens) for run in done),
+        loop_rate=BUILT_IN["loop_rate"].value(done),
+        distortion=BUILT_IN["distortion"].value(done),
+        repetition=BUILT_IN["seq_rep_4"].value(done),
+        length=BUILT_IN["length"].value(done),
         runs=len(done),
         distinct=len({(run.key.prompt_id, run.tokens) for run in done}),
         failed=len(runs) - len(done),

@@ -38,6 +38,17 @@ class Group:
         return {(run.key.prompt_id, run.seed): run for run in self.succeeded}
 
 
+def baselines(groups: Sequence[Group], values: Mapping[str, Any]) -> list[Group | None]:
+    """For each group, the one that differs from it only in taking these `values`."""
+    first = groups[0].values
+    fixed = {one_of("axis", axis, first): value for axis, value in values.items()}
+    if not any(fixed.items() <= group.values.items() for group in groups):
+        example = ", ".join(f"{axis}={level(value)}" for axis, value in first.items())
+        raise WorkbenchError(f"No setting has {describe(fixed)}. The first one is {example}.")
+    by_values = {tuple(group.values.values()): group for group in groups}
+    return [by_values.get(tuple({**group.values, **fixed}.values())) for group in groups]
+
+
 def summary(
     groups: Sequence[Group], metrics: Sequence[Metric], confidence: float, over: str
 ) -> Table:
@@ -45,7 +56,7 @@ def summary(
     import pandas as pd
 
     _check_unit(over, metrics)
-    records, rows, units = [], [], []
+    records, rows, estimates = [], [], []
     for group in groups:
         found = [_estimate(metric, group.succeeded, confidence, over) for metric in metrics]
         failed = len(group.runs) - len(group.succeeded)
@@ -54,11 +65,11 @@ def summary(
             record[metric.name] = each.value
             if not metric.corpus:
                 record |= {f"{metric.name}_low": each.low, f"{metric.name}_high": each.high}
-                units.append(each.units)
+                estimates.append((metric, each))
         records.append(record)
         runs = f"{len(group.succeeded):,}" + (f" of {len(group.runs):,}" if failed else "")
         rows.append([*map(level, group.values.values()), runs, *map(_with_interval, found)])
-    notes = _interval_notes(units, confidence, over) if units else []
+    notes = _interval_notes(estimates, confidence, over) if estimates else []
     if corpus := [metric.name for metric in metrics if metric.corpus]:
         notes.append(f"For {listed(corpus)} a row's texts are pooled, so there is no interval.")
     if any(group.draws.keys() != groups[0].draws.keys() for group in groups):
@@ -95,10 +106,11 @@ def comparison(
         p = "<0.001" if result.p_holm < 0.001 else number(result.p_holm)
         figures = [number(value), number(against), _with_interval(found, signed=True), p]
         rows.append([*names.values(), *figures, result.verdict])
+    estimates = [(case[0], result.estimate) for case, result in zip(cases, judged, strict=True)]
     notes = [
-        f"Paired by {over}; p has Holm's correction for the {len(cases)} rows of this table, and "
+        f"Paired by {over}; p has Holm's correction over all rows of this table, and "
         "each interval stands alone. Inconclusive does not mean equal.",
-        *_interval_notes([result.estimate.units for result in judged], confidence, over),
+        *_interval_notes(estimates, confidence, over, "difference"),
     ]
     needed = math.ceil(1 + math.log2(len(cases) / (1 - confidence)))
     if max(result.estimate.units for result in judged) < needed:
@@ -134,7 +146,7 @@ def _estimate(metric: Metric, runs: Runs, confidence: float, over: str) -> stati
         log = replace(metric, combine=lambda parts: np.log(metric.combine(parts)), bounds=POSITIVE)
         found = _estimate(replace(log, logarithmic=False), runs, confidence, over)
         value, low, high = np.exp([found.value, found.low, found.high]).tolist()
-        return statistics.Estimate(value, low, high, found.units)
+        return replace(found, value=value, low=low, high=high)
     values = metric.per_unit(list(metric.by_unit(runs, over).values()))
     if np.isnan(values).any():  # Defined for the whole, perhaps, but not with one unit left out.
         return statistics.Estimate(metric.value(runs), math.nan, math.nan, len(values))
@@ -156,14 +168,29 @@ def _with_interval(found: statistics.Estimate, signed: bool = False) -> str:
     return f"{number(found.value, signed)} {interval(found.low, found.high)}".strip()
 
 
-def _interval_notes(units: Sequence[int], confidence: float, over: str) -> list[str]:
+def _interval_notes(
+    estimates: Sequence[tuple[Metric, statistics.Estimate]],
+    confidence: float,
+    over: str,
+    what: str = "value",
+) -> list[str]:
+    units = [found.units for _, found in estimates]
     fewest, most = min(units), max(units)
     if most < 2:
         remedy = " Add prompts, or pass over='seed' to speak of this one only."
         return [f"An interval needs two {over}s with a value.{remedy if over == 'prompt' else ''}"]
     count = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
-    notes = [f"Brackets are {confidence * 100:g}% bootstrap intervals over {count} {over}s."]
-    if fewest < ROUGH_BELOW:
+    equal = {metric.name: None for metric, found in estimates if found.all_equal}
+    resampled = [found.units for _, found in estimates if found.units > 1 and not found.all_equal]
+    kind = "bootstrap intervals" if resampled and not equal else "intervals"
+    notes = [f"Brackets are {confidence * 100:g}% {kind} over {count} {over}s."]
+    if equal:
+        notes.append(
+            f"Where every {over} has the same {what} (see {listed(equal)}), they bound how far "
+            f"unseen {over}s could move it within the metric's range; with no end to that range "
+            "there is no bracket." + " The others are bootstrap intervals." * bool(resampled)
+        )
+    if resampled and min(resampled) < ROUGH_BELOW:
         notes.append(f"With fewer than {ROUGH_BELOW} they run narrow if the metric is skewed.")
     if over == "seed":
         notes.append("They say nothing about other prompts.")

@@ -1,11 +1,9 @@
 """The runs of a sweep, and the questions that can be asked of them."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,13 +11,13 @@ import numpy as np
 from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.experiments import metrics, reports
-from workbench.experiments.measures import BUILT_IN, Metric, Scores, metric_named
+from workbench.experiments.measures import BUILT_IN, Metric, Scores, metric_named, score_of
 from workbench.experiments.plan import Plan, Variant, is_reserved
 from workbench.experiments.reopening import reopen
 from workbench.experiments.reports import Group
 from workbench.experiments.running import Work
 from workbench.experiments.runs import Run
-from workbench.experiments.tables import Table, describe, frame_to_csv, level
+from workbench.experiments.tables import Table, frame_to_csv
 from workbench.models.model import Model
 from workbench.sampling.sampler import Sampler
 from workbench.traces.trace import Trace
@@ -126,7 +124,7 @@ class SweepResults:
                     f"Cannot score {name}={scorer!r}. Give a function, under a name that is not "
                     "already a column or a metric."
                 )
-            scores[name] = {key: _mark(name, scorer, run) for key, run in runs.items()}
+            scores[name] = {key: score_of(name, scorer, run) for key, run in runs.items()}
         return replace(self, scores=scores)
 
     def metric(self, name: str) -> Metric:
@@ -265,37 +263,17 @@ class SweepResults:
         return row.run.seed if name == "seed" else self.plan.values[row.variant][name]
 
     def _baselines(self, groups: Sequence[Group], baseline: Baseline) -> list[Group | None]:
-        """For each group, the one that differs from it only in taking the baseline's values."""
-        axes = list(groups[0].values)
-        if baseline is None:
-            baseline = groups[0].values
-        elif not isinstance(baseline, Mapping):
-            named = [v for v, _ in self.rows.values() if baseline in (v.sampler, v.name)]
-            if not named:
-                raise WorkbenchError(
-                    f"The baseline {baseline!r} is not in this sweep. Give one of its samplers, or "
-                    f"values such as {dict(groups[0].values)}."
-                )
-            baseline = {axis: self.plan.values[named[0]][axis] for axis in axes}
-        fixed = {one_of("axis", axis, axes): value for axis, value in baseline.items()}
-        if not any(fixed.items() <= group.values.items() for group in groups):
-            first = ", ".join(f"{axis}={level(value)}" for axis, value in groups[0].values.items())
-            raise WorkbenchError(f"No setting has {describe(fixed)}. The first one is {first}.")
-        by_values = {tuple(group.values.values()): group for group in groups}
-        return [by_values.get(tuple({**group.values, **fixed}.values())) for group in groups]
+        first = groups[0].values
+        if baseline is None or isinstance(baseline, Mapping):
+            return reports.baselines(groups, first if baseline is None else baseline)
+        for variant, _ in self.rows.values():
+            if baseline in (variant.sampler, variant.name):
+                return reports.baselines(groups, {a: self.plan.values[variant][a] for a in first})
+        raise WorkbenchError(
+            f"The baseline {baseline!r} is not in this sweep. Give one of its samplers, or "
+            f"values such as {dict(first)}."
+        )
 
 
 def _listed(names: Names | Mapping[str, Any]) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
-
-
-def _mark(name: str, scorer: Callable[[Run], Any], run: Run) -> float:
-    value = None if run.failed else scorer(run)
-    if value is None:
-        return math.nan
-    if not isinstance(value, Real | np.bool_):
-        raise WorkbenchError(
-            f"The scorer {name} returned {value!r:.60}. Return a number, True or False, or None "
-            "to leave a run out."
-        )
-    return float(value)

@@ -5,9 +5,9 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from os.path import commonprefix
 from typing import NamedTuple
 
+from workbench.caching.radix import shared_length
 from workbench.experiments.runs import Key, Run
 from workbench.generation import run as generation
 from workbench.generation.batcher import MAX_ROWS, Batcher
@@ -119,7 +119,7 @@ def _with_partings(prompts: Sequence[Prompt]) -> list[Prompt]:
     for prompt in reversed(prompts):
         later = marked[-1].tokens[:-1] if marked else []
         if not marked or prompt.tokens != marked[-1].tokens:
-            shared = len(commonprefix([prompt.tokens, later]))  # noqa: RUF071
+            shared = shared_length(tuple(prompt.tokens), tuple(later))
             partings = [at for at in partings if at < shared] + [shared] * (shared > 0)
         marked.append(Prompt(prompt.tokens, prompt.in_thinking, partial(tuple, partings)))
     return marked[::-1]

@@ -26,6 +26,7 @@ class Estimate:
     low: float
     high: float
     units: int
+    all_equal: bool = False  # Then the interval is a bound on unseen values, and no bootstrap's.
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def estimate(values: ArrayLike, confidence: float = 0.95, bounds: Bounds = UNBOU
         # Nothing to resample. A kind of value never seen in `size` draws is at most this common.
         unseen = 1 - tail ** (1 / size)
         low, high = (mean + unseen * (b - mean) if math.isfinite(b) else math.nan for b in bounds)
-        return Estimate(mean, low, high, size)
+        return Estimate(mean, low, high, size, all_equal=True)
     variance = sample.var(ddof=1)
 
     def studentized(resample: np.ndarray, axis: int) -> np.ndarray:

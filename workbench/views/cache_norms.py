@@ -35,7 +35,7 @@ def norms_html(norms: "NormTable") -> Html:
         by_layer = {s.label: _relative(s, getattr(s, part), length) for s in surveys}
         column = norms[part[:-1]]
         extent = f"norms from {theme.number(column.min())} to {theme.number(column.max())}"
-        maps.append(tag("div", theme.heading(f"{title}: {extent}"), _map(by_layer, norms.text)))
+        maps.append(theme.section(f"{title}: {extent}", _map(by_layer, norms.text)))
     key = theme.legend(
         {"half the head's median or less": theme.BLUE, "twice or more": theme.ORANGE}
         | ({} if np.isfinite(norms[["key_norm", "value_norm"]]).all(axis=None) else _NOT_FINITE),

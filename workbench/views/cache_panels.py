@@ -44,7 +44,7 @@ def context_html(context: Context) -> Html:
     if not len(context):
         chips = [theme.muted("Empty. Press Extend, or Type it to watch each token arrive.")]
     title = "Tokens, with ◆ checkpoints" if context.needs_checkpoints else "Tokens"
-    tokens = tag("div", theme.heading(title), tag("div", *chips, cls="wb-chips"))
+    tokens = theme.section(title, tag("div", *chips, cls="wb-chips"))
     return panel(theme.stats(figures), tokens, layers_table(cache))
 
 

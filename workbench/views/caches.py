@@ -63,18 +63,8 @@ def layers_table(cache: "CacheTable") -> Html:
         _layer_row(rows[group[0]], [cache.surveys[index] for index in group], cache.text)
         for group in _groups(keys)
     ]
-    headers = [
-        "layers",
-        "kind",
-        "offset",
-        "held",
-        "used",
-        "allocated",
-        "dtype",
-        "can trim",
-        "slots",
-    ]
-    table = theme.table(headers, body, numeric="llrrrrlll")
+    headers = ["layers", "kind", "offset", "held", "used", "allocated", "dtype", "can trim"]
+    table = theme.table([*headers, "slots"], body, numeric="llrrrrlll")
     key = theme.legend({}, "Bytes are for each layer.", _KEY)
     return tag("div", table, key, cls="wb-layers")
 

@@ -4,7 +4,7 @@ from workbench.sampling.engines import ENGINES
 from workbench.sampling.stage import keywords
 from workbench.traces.engines import EngineComparison
 from workbench.views import theme
-from workbench.views.theme import Html, percent
+from workbench.views.theme import Html, percent, section
 
 _TOKENS = 10
 _CSS = (
@@ -21,12 +21,12 @@ def engines_html(comparison: EngineComparison) -> Html:
     read = [engine for engine in comparison.samplers if ENGINES[engine].evidence == "read"]
     return theme.card(
         "Engines",
-        _section(f"Probability that moves from {comparison.reference}{mean}", _causes(comparison)),
+        section(f"Probability that moves from {comparison.reference}{mean}", _causes(comparison)),
         *(
             theme.note(theme.tag("b", "Refused. "), why, kind="warning")
             for why in comparison.refused.values()
         ),
-        _section(f"Distributions{where}{widest}", _distributions(comparison)),
+        section(f"Distributions{where}{widest}", _distributions(comparison)),
         theme.details("Distance between every two engines", _matrix(comparison)),
         theme.muted(
             "Distance is total variation. A dash marks a removed token.",
@@ -35,10 +35,6 @@ def engines_html(comparison: EngineComparison) -> Html:
         facts=[keywords(comparison.settings) or "no settings"],
         css=_CSS,
     )
-
-
-def _section(title: str, body: Html) -> Html:
-    return theme.tag("div", theme.heading(title), body)
 
 
 def _cell(share: float, colour: str) -> Html:

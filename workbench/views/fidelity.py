@@ -59,7 +59,7 @@ def _evictions(fidelity: Fidelity, row: Any) -> Html:
     tokens = [
         tag(
             "bdi",
-            theme.printable(token.replace("\n", "↵")),
+            theme.one_line(token),
             style=f"background-color:{theme.heat(share)}",
             title=f"position {position}: evicted from {share:.0%} of heads",
         )
@@ -68,7 +68,7 @@ def _evictions(fidelity: Fidelity, row: Any) -> Html:
     if len(tokens) > 2 * _ENDS + 1:
         tokens[_ENDS:-_ENDS] = [theme.muted(f" … {len(tokens) - 2 * _ENDS:,} more tokens … ")]
     title = f"{row.policy} evicted {theme.number(row.evicted)} tokens from each head"
-    return tag("div", theme.heading(title), tag("div", *tokens, cls="wb-evicted"))
+    return theme.section(title, tag("div", *tokens, cls="wb-evicted"))
 
 
 def plot_fidelity(fidelity: Fidelity) -> "Figure":

@@ -5,6 +5,7 @@ import numpy as np
 from workbench.experiments.loops import LoopDiagnosis
 from workbench.experiments.remedies import UNCHANGED, Remedies
 from workbench.views import theme
+from workbench.views.text import excerpt
 from workbench.views.theme import BLUE, GREEN, GREY, ORANGE, Html, percent
 
 _TURNS = 8
@@ -70,16 +71,11 @@ def remedies_html(remedies: Remedies) -> Html:
 def _text(diagnosis: LoopDiagnosis, start: int, period: int) -> Html:
     trace = diagnosis.trace
     first = max(start - _LEAD_IN, 0)
-    lead = [step.text for step in trace[first:start]]
-    before = (
-        trace.vocabulary.decode(trace.tokens[first:start]) if trace.vocabulary else "".join(lead)
-    )
-    phrase = diagnosis.phrase or "".join(step.text for step in trace[start : start + period])
     style = f"background-color:{theme.tint(ORANGE, 0.3)};border-radius:3px"
     return theme.tag(
         "div",
-        theme.muted("…" if first else None, theme.printable(before.replace("\n", "↵"))),
-        theme.tag("bdi", theme.printable(phrase.replace("\n", "↵")), style=style),
+        theme.muted("…" if first else None, excerpt(trace, first, start)),
+        theme.tag("bdi", excerpt(trace, start, start + period), style=style),
         " ",
         theme.badge(f"× {len(diagnosis.turns)}", ORANGE),
         cls="wb-prose",

@@ -79,8 +79,7 @@ def _guides(nodes: list[Any]) -> Iterator[list[str]]:
 
 
 def _shortened(text: str) -> str:
-    short = text if len(text) <= 104 else f"{text[:56]} … {text[-46:]}"
-    return theme.printable(short.replace("\n", "↵"))
+    return theme.one_line(text if len(text) <= 104 else f"{text[:56]} … {text[-46:]}")
 
 
 def _subject(event: Any) -> Html:
@@ -102,4 +101,4 @@ def _log(log: pd.DataFrame) -> Html:
     ]
     title = "Log, newest first" + (f" ({_EVENTS} of {len(log):,})" if len(log) > _EVENTS else "")
     table = theme.table(["time", "event", "tokens", "size", "text", "why"], rows, "rlrrll")
-    return tag("div", theme.heading(title), table, cls="wb-log")
+    return theme.section(title, table, cls="wb-log")

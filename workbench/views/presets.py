@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from workbench.views import theme
+from workbench.views.sampler import warnings
 
 if TYPE_CHECKING:
     from workbench.files.exports import Export
@@ -29,10 +30,7 @@ def preset_html(preset: Preset) -> str:
 
 def export_html(export: Export) -> str:
     """The text to copy, with what it leaves out."""
-    losses = (
-        theme.note(f"{name} is dropped: {reason}.", kind="warning")
-        for name, reason in export.dropped.items()
-    )
+    losses = warnings({name: f"{why}." for name, why in export.dropped.items()}, "dropped")
     text = theme.tag("pre", export.text, style="white-space:pre-wrap")
     return theme.card("Export", text, *losses, facts=[export.format])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from workbench.views import theme
@@ -42,10 +43,12 @@ def sampler_html(sampler: Sampler) -> Html:
 
 def ignored_notes(sampler: Sampler) -> list[Html]:
     """A warning for each setting that has no effect."""
-    return [
-        theme.note(f"{name} is ignored: {reason}", kind="warning")
-        for name, reason in sampler.ignored.items()
-    ]
+    return warnings(sampler.ignored, "ignored")
+
+
+def warnings(reasons: Mapping[str, str], verb: str) -> list[Html]:
+    """A note for each setting that was not honoured."""
+    return [theme.note(f"{name} is {verb}: {why}", kind="warning") for name, why in reasons.items()]
 
 
 def settings_line(sampler: Sampler) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from workbench.traces.summary import Alternative, Level
 from workbench.views import theme
 from workbench.views.sampler import stage_values
+from workbench.views.text import excerpt
 from workbench.views.theme import Html, number, percent, tag
 
 if TYPE_CHECKING:
@@ -155,8 +156,6 @@ def _leading(tokens: Iterable[Token]) -> Html:
 
 
 def _lead_up(step: Step) -> Html:
-    trace = step.trace
-    earlier = [other.token for other in trace[max(step.index - _CONTEXT, 0) : step.index]]
-    before = trace.vocabulary.decode(earlier) if trace.vocabulary else " ".join(map(str, earlier))
-    words = theme.printable(f"{'…' * (step.index > _CONTEXT)}{before}".replace("\n", "↵"))
+    start = max(step.index - _CONTEXT, 0)
+    words = "…" * (start > 0) + excerpt(step.trace, start, step.index)
     return tag("div", theme.muted(tag("bdi", words)), " ", theme.token(step.text, theme.BLUE))

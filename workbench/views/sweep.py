@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.experiments.reports import failure_notes
 from workbench.experiments.tables import Table, level, number
 from workbench.views import theme
-from workbench.views.theme import Html, tag
+from workbench.views.theme import Html, readable, tag
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -111,7 +111,7 @@ def heatmap_html(pivot: pd.DataFrame, action: Callable[[int, int], Mapping[str, 
 def run_html(run: Run, divergence: tuple[Run, int | None] | None, *more: object) -> Html:
     """A run's text. What it shares with its baseline is faint, up to the word where they part."""
     marks: list[object] = [theme.muted(f"seed {run.seed}")]
-    text: list[object] = [_printable(run.text)]
+    text: list[object] = [readable(run.text)]
     if run.failed:
         marks.append(theme.badge(run.error, theme.RED))
     elif divergence and divergence[1] is not None:
@@ -119,7 +119,7 @@ def run_html(run: Run, divergence: tuple[Run, int | None] | None, *more: object)
         mid_word = run.text[len(common) :][:1].isalnum()
         shared = re.sub(r"[0-9A-Za-z']{1,30}\Z", "", common) if mid_word else common
         fork = tag("span", cls="wb-parting", title=f"The baseline: {divergence[0].text:.400}")
-        text = [theme.muted(_printable(shared)), fork, _printable(run.text[len(shared) :])]
+        text = [theme.muted(readable(shared)), fork, readable(run.text[len(shared) :])]
         marks.append(theme.badge(f"parts at step {divergence[1]}", theme.ORANGE))
     elif divergence and divergence[0].key != run.key:
         marks.append(theme.badge("same as the baseline"))
@@ -127,10 +127,6 @@ def run_html(run: Run, divergence: tuple[Run, int | None] | None, *more: object)
         marks.append(theme.muted(ENDINGS[run.finish_reason]))
     head = tag("div", *marks, *more, cls="wb-row")
     return tag("div", head, tag("div", *text, cls="wb-prose", dir="auto"), cls="wb-run")
-
-
-def _printable(text: str) -> str:
-    return theme.printable(text, keep="\n\t\u200c\u200d")
 
 
 def _text(text: str) -> Html:

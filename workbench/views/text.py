@@ -51,6 +51,13 @@ def pieces(trace: Trace, start: int = 0) -> Iterator[tuple[Step, str]]:
             yield step, text
 
 
+def excerpt(trace: Trace, start: int, stop: int) -> str:
+    """The text of some steps in one line, or their ids if there is no tokenizer."""
+    tokens = [step.token for step in trace[start:stop]]
+    words = trace.vocabulary.decode(tokens) if trace.vocabulary else " ".join(map(str, tokens))
+    return theme.one_line(words)
+
+
 def marks_of(step: Step) -> list[str]:
     """The keys of `MARKS` that hold for a step, whichever sampler is tried on it."""
     dictated = step.recorded and step.forced_by is not None

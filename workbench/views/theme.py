@@ -95,6 +95,16 @@ def visible(text: str) -> str:
     return printable(text.translate(str.maketrans(_WHITESPACE)))
 
 
+def one_line(text: str) -> str:
+    """Plain text with its line breaks shown, and its spaces left alone."""
+    return printable(text.replace("\n", "↵"))
+
+
+def readable(text: str) -> str:
+    """Plain text that keeps its line breaks, tabs and joiners."""
+    return printable(text, keep="\n\t\u200c\u200d")
+
+
 def token(label: str, colour: str | None = None, title: str | None = None) -> Html:
     """One token, or a few, as a chip with its whitespace visible."""
     style = colour and f"background-color:{tint(colour, 0.3)}"
@@ -103,7 +113,7 @@ def token(label: str, colour: str | None = None, title: str | None = None) -> Ht
 
 def prose(text: str) -> Html:
     """A passage from a user or a model, with its line breaks and its own direction."""
-    return tag("div", printable(text, keep="\n\t\u200c\u200d"), cls="wb-prose", dir="auto")
+    return tag("div", readable(text), cls="wb-prose", dir="auto")
 
 
 def muted(*children: object) -> Html:
@@ -114,6 +124,11 @@ def muted(*children: object) -> Html:
 def heading(text: object) -> Html:
     """The title of a section within a card."""
     return tag("div", text, cls="wb-heading")
+
+
+def section(title: object, *body: object, cls: str | None = None) -> Html:
+    """A block under its heading."""
+    return tag("div", heading(title), *body, cls=cls)
 
 
 def badge(text: object, colour: str = GREY, title: str | None = None) -> Html:

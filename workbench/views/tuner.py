@@ -2,39 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from workbench.atomic import PathLike
 from workbench.bundled import bundled_folder
-from workbench.errors import WorkbenchError, one_of, whole_number
-from workbench.files.exports import FORMATS, export_preset
-from workbench.files.preset import Preset
-from workbench.files.presets import load_preset
+from workbench.caching.lossy import CachePolicy, as_policy
+from workbench.errors import WorkbenchError, whole_number
+from workbench.experiments.reopening import policy_of
 from workbench.generation.api import stream, stream_branch
-from workbench.generation.request import INHERITED
 from workbench.generation.streams import Stream
 from workbench.models.model import Model
-from workbench.sampling.catalogue import home
-from workbench.sampling.constraint import Constraint
-from workbench.sampling.engines import engine_named
 from workbench.sampling.explanation import Fate
 from workbench.sampling.sampler import Sampler
-from workbench.sampling.serial import is_placeholder
 from workbench.sampling.stage import Stage
 from workbench.traces.replay import Replay, step_index
 from workbench.traces.storage import load_trace
 from workbench.traces.trace import Trace
 from workbench.views.cells import close_on_rerun
-from workbench.views.text import prompt_text
+from workbench.views.tuning.rerun import like
+from workbench.views.tuning.sliders import Sliders
 from workbench.views.tuning.tree import Branch, Pinned, comparable
 from workbench.views.worker import Worker
 
 if TYPE_CHECKING:
     from workbench.views.tuning.widget import TunerWidget
 
-EXPORTS = ("python", *FORMATS)
+NO_TOKENIZER = "This model has no tokenizer. For a new prompt, call tuner.generate(token_ids)."
 
 
 def tune(
@@ -64,7 +58,7 @@ def tune(
     return tuner
 
 
-class Tuner:
+class Tuner(Sliders):
     """A trace, the sampler being tried on it, and every branch so far.
 
     `step` is the selected step, and `pinned` is setting A with its text, or None. Calls that
@@ -75,15 +69,14 @@ class Tuner:
         if trace is not None:
             for step in trace.unrecorded()[:1]:
                 trace.logits(step)  # Refuses, with the remedy.
+        super().__init__(Sampler.for_model(model) if trace is None else trace.sampler, stages)
         self.model = model
         self.branches = [] if trace is None else [Branch(trace)]
         self._current = 0
         self.step = 0
         self.pinned: Pinned | None = None
         self.error: str | None = None  # Of the last background run.
-        self.on_change: Callable[[], object] = lambda: None
-        self._sampler = Sampler.for_model(model) if trace is None else trace.sampler
-        self._own_stages = {stage.name: stage for stage in Sampler.chain(*stages).stages}
+        self._policies: dict[str | None, CachePolicy | None] = {}  # A trace has only the name.
         self._streams: Sequence[Stream] = ()
         self._worker = Worker(self._failed, on_idle=lambda: self.on_change())
 
@@ -91,74 +84,6 @@ class Tuner:
     def trace(self) -> Trace | None:
         """The text on show: one of `branches`."""
         return self.branches[self._current].trace if self.branches else None
-
-    @property
-    def sampler(self) -> Sampler:
-        """The setting on the sliders. Assign to it to move them."""
-        return self._sampler
-
-    @sampler.setter
-    def sampler(self, sampler: Sampler) -> None:
-        if not isinstance(sampler, Sampler):
-            raise WorkbenchError(f"Expected a wb.Sampler, not {sampler!r:.60}.")
-        self._own_stages = self._own()
-        self._sampler = sampler
-        self.on_change()
-
-    def set(self, **settings: Any) -> None:
-        """Move sliders. None unsets one."""
-        self.sampler = self.sampler.replace(**settings)
-
-    def set_engine(self, engine: str | None) -> None:
-        """Run the same settings as another engine does."""
-        self.sampler = self.sampler.with_engine(engine)
-
-    def load_preset(self, preset: PathLike | Preset, engine: str | None = None) -> Preset:
-        """Take a preset's sampler. The result says what the file asked for that was `lost`."""
-        loaded = preset if isinstance(preset, Preset) else load_preset(preset, engine)
-        self.sampler = loaded.sampler
-        return loaded
-
-    @property
-    def addable(self) -> dict[str, Stage]:
-        """The engine's stages, and your own, that are not in the chain."""
-        known = {**self._own(), **engine_named(self.sampler.engine).stages}
-        used = {stage.name for stage in self.sampler.stages}
-        return {name: stage for name, stage in known.items() if name not in used}
-
-    def add_stage(self, stage: str | Stage) -> None:
-        """Add a stage: the engine's where the engine runs it, and your own at the end."""
-        if isinstance(stage, str):
-            stage = self.addable[one_of("stage", stage, self.addable)]
-            if home(stage) and stage.example().given:
-                return self.set(**stage.example().given)
-        return self._restage([*self.sampler.stages, stage])
-
-    def remove_stage(self, stage: str | int) -> None:
-        """Remove a stage, by name or position."""
-        stages = list(self.sampler.stages)
-        if isinstance(stages.pop(self._position(stage)), Constraint):
-            raise WorkbenchError("A grammar or budget belongs to the run. Generate one without it.")
-        self._restage(stages)
-
-    def move_stage(self, stage: str | int, to: int) -> None:
-        """Move a stage, by name or position, to a position in the chain."""
-        stages = list(self.sampler.stages)
-        moved = stages.pop(self._position(stage))
-        stages.insert(whole_number("position", to, 0, len(stages)), moved)
-        self._restage(stages)
-
-    def export(self, format: str = "python") -> tuple[str, dict[str, str]]:
-        """The setting as Python or as an engine's preset, and what that format cannot say."""
-        sampler, of_run = self.sampler, {}
-        for stage in self.sampler.stages:
-            if isinstance(stage, Constraint):
-                sampler = sampler.with_stages(s for s in sampler.stages if s.name != stage.name)
-                of_run[stage.name] = "it is an option of the run, not a setting"
-        if one_of("format", format, EXPORTS) == "python":
-            return f"wb.{sampler!r}", of_run
-        export = export_preset(sampler, format)
-        return export.text, of_run | export.dropped
 
     @property
     def replay(self) -> Replay:
@@ -208,10 +133,11 @@ class Tuner:
 
     def generate(self, prompt: Any = None, *, wait: bool = True, **options: Any) -> Trace:
         """Write a new text. The prompt and `wb.generate`'s options default to the trace's."""
-        model, trace = self._model(), self.trace
-        if trace is not None:
-            prompt, inherited = _like(trace, model, prompt)
-            options = inherited | options
+        model = self._model()
+        if options.get("cache_policy") is not None:
+            policy = options["cache_policy"] = as_policy(options["cache_policy"])
+            self._policies[policy.name] = policy
+        prompt, options = self._arguments(prompt, options)
         runs = [stream(model, prompt, self.sampler, **options)]
         if self.pinned is not None and not comparable(self.pinned.trace, runs[0].trace):
             options["seed"] = runs[0].trace.seed
@@ -219,13 +145,23 @@ class Tuner:
             self.pinned = self.pinned._replace(trace=runs[1].trace)
         return self._start(runs, None, 0, wait)
 
+    def obstacle(self, prompt: Any = None) -> str | None:
+        """Why `generate(prompt)` cannot write: it lacks a model, a tokenizer or a cache rule."""
+        try:
+            self._arguments(prompt, {})
+        except WorkbenchError as error:
+            return str(error)
+        return None
+
     def branch(
         self, token: int | str | None = None, step: int | None = None, *, wait: bool = True
     ) -> Trace:
         """Go on from a step, by default the selected one, with `token` or a fresh draw."""
         model, trace = self._model(), self._text()
         step = self.step if step is None else step
-        run = stream_branch(model, trace, step, token, sampler=self.sampler)
+        run = stream_branch(
+            model, trace, step, token, sampler=self.sampler, cache_policy=self._policy()
+        )
         return self._start([run], self._current, step, wait)
 
     def regenerate(self, *, wait: bool = True) -> Trace:
@@ -270,6 +206,23 @@ class Tuner:
     def __repr__(self) -> str:
         return f"<Tuner of {self.sampler!r} on {self.trace!r}>"
 
+    def _arguments(self, prompt: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        model = self._model()
+        if self.trace is not None:
+            prompt, inherited = like(self.trace, model, prompt)
+            if "cache_policy" not in options:
+                inherited["cache_policy"] = self._policy()
+            options = inherited | options
+        if isinstance(prompt, str) and model.tokenizer is None:
+            raise WorkbenchError(NO_TOKENIZER)
+        return prompt, options
+
+    def _policy(self) -> CachePolicy | None:
+        trace = self._text()
+        if (name := trace.meta.get("policy")) not in self._policies:
+            self._policies[name] = policy_of(trace, self._model())
+        return self._policies[name]
+
     def _start(self, runs: list[Stream], parent: int | None, step: int, wait: bool) -> Trace:
         self.stop()
         self.wait()
@@ -297,19 +250,6 @@ class Tuner:
         self.error = message
         self.stop()
 
-    def _restage(self, stages: Iterable[Stage]) -> None:
-        self.sampler = self.sampler.with_stages(stages)
-
-    def _own(self) -> dict[str, Stage]:
-        running = (s for s in self.sampler.stages if not home(s) and not is_placeholder(s))
-        return self._own_stages | {stage.name: stage for stage in running}
-
-    def _position(self, stage: str | int) -> int:
-        names = [stage.name for stage in self.sampler.stages]
-        if isinstance(stage, str):
-            return names.index(one_of("stage", stage, names))
-        return whole_number("position", stage, 0, len(names) - 1)
-
     def _text(self) -> Trace:
         if self.trace is None:
             raise WorkbenchError("There is no text yet. Generate one first.")
@@ -319,24 +259,3 @@ class Tuner:
         if self.model is None:
             raise WorkbenchError("Writing new text needs a model. Open wb.tune(trace, model).")
         return self.model
-
-
-def _like(trace: Trace, model: Model, prompt: Any) -> tuple[Any, dict[str, Any]]:
-    """The prompt and options of a run like `trace`, on `prompt` if that is another."""
-    options = {name: trace.meta[name] for name in INHERITED}
-    options |= {"seed": trace.seed, "cache_policy": trace.meta["policy"]}
-    old = prompt_text(trace)
-    prompt = old if prompt is None else prompt
-    if isinstance(prompt, str) and prompt == old:
-        if trace.meta.get("prompt"):
-            return old, options
-        if trace.meta.get("fingerprint") == model.fingerprint:  # Ids mean nothing to another.
-            return trace.prompt_tokens, options
-    # A prompt of messages is edited with its template written out, which must not be added twice.
-    if isinstance(prompt, str) and (vocabulary := trace.vocabulary):
-        special = [vocabulary.label(token) for token in vocabulary.special]
-        if any(marker in prompt for marker in special):
-            options["chat"] = False
-        elif any(marker in old for marker in special):
-            options["chat"] = None
-    return prompt, options

@@ -1,1 +1,1 @@
-"""The parts of the tuner: its tree of branches, and the widget that shows it."""
+"""The parts of the tuner: its sampler, its tree of branches, and the widget that shows it."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from workbench.views import step as step_view
 from workbench.views import text, theme
 from workbench.views.controls import action
-from workbench.views.sampler import differences, settings_line
+from workbench.views.sampler import differences, settings_line, warnings
 from workbench.views.theme import Html, muted, tag
 from workbench.views.tuning.tree import Branch, Pinned, comparable, depth_first, parting
 
@@ -107,13 +107,9 @@ def tree(branches: Sequence[Branch], current: Trace) -> Html:
         extent = (
             f"margin-left:{start / longest:.1%};width:{max(len(trace) - start, 0) / longest:.1%}"
         )
-        opening = [step.token for step in trace[start : start + _PREVIEW]]
-        words = trace.vocabulary.decode(opening) if trace.vocabulary else str(opening)
-        words = words if opening else "…"
+        words = text.excerpt(trace, start, start + _PREVIEW) if start < len(trace) else "…"
         fork = None if parent is None else muted("\u2003" * min(depth - 1, 8), f"└ {start} ")
-        label = tag(
-            "span", fork, tag("bdi", theme.printable(words.replace("\n", "↵"))), cls="wb-cut"
-        )
+        label = tag("span", fork, tag("bdi", words), cls="wb-cut")
         lane = tag("span", tag("span", style=extent), cls="wb-track")
         help = f"{settings_line(trace.sampler)}; seed {trace.seed}; {len(trace):,} tokens"
         cls = "wb-branch wb-current" if trace is current else "wb-branch"
@@ -127,8 +123,3 @@ def export(source: str, dropped: Mapping[str, str]) -> Html:
     """A setting to copy, with what its format cannot say."""
     copy = action("copy", 0, "Copy to the clipboard", "Copy")
     return theme.join([tag("pre", source), copy, *warnings(dropped, "left out")])
-
-
-def warnings(reasons: Mapping[str, str], verb: str) -> list[Html]:
-    """A note for each setting that was not honoured."""
-    return [theme.note(f"{name} is {verb}: {why}", kind="warning") for name, why in reasons.items()]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from workbench.caching.reading import parts_at
 from workbench.sampling.sampler import Sampler
 from workbench.traces.trace import Trace
 
@@ -41,5 +42,4 @@ def comparable(first: Trace, second: Trace) -> bool:
 
 def parting(first: Trace, second: Trace) -> int | None:
     """The first step at which two traces have different tokens."""
-    pairs = enumerate(zip(first.tokens, second.tokens, strict=False))
-    return next((step for step, (one, other) in pairs if one != other), None)
+    return parts_at(first.tokens, second.tokens)

@@ -16,11 +16,11 @@ from workbench.sampling.sampler import Sampler
 from workbench.views import text, theme
 from workbench.views.cells import close_all
 from workbench.views.controls import Pane, button, column, frame, row, styled
-from workbench.views.sampler import ignored_notes
-from workbench.views.tuner import EXPORTS, Tuner
-from workbench.views.tuning import panels
+from workbench.views.sampler import ignored_notes, warnings
+from workbench.views.tuner import NO_TOKENIZER, Tuner
 from workbench.views.tuning.chain import ChainEditor
 from workbench.views.tuning.painter import Painter
+from workbench.views.tuning.sliders import EXPORTS
 from workbench.views.worker import describe
 
 CSS = text.CSS + theme.stylesheet("tuning/tuner.css")
@@ -57,6 +57,8 @@ class TunerWidget(widgets.VBox):
                     self.prompt.value = text.prompt_text(tuner.trace)
                 if self._is_new("seed", tuner.trace.seed):
                     self.seed.value = str(tuner.trace.seed)
+            if self._is_new("run", (tuner.trace, tuner.busy)):
+                self._show_obstacle(tuner.obstacle(self.prompt.value))
             self.stop.disabled = not tuner.busy
             self.pin.disabled = self.search.disabled = tuner.trace is None
             self.pin.description = "Pin as A" if tuner.pinned is None else "Unpin A"
@@ -85,15 +87,11 @@ class TunerWidget(widgets.VBox):
         self.limit = widgets.IntText(
             limit, description="tokens", tooltip="The most tokens to write"
         )
-        help = (
-            "Write a new text with this setting"
-            if tuner.model
-            else "Needs a model: wb.tune(trace, model)"
-        )
-        self.generate = button("Generate", help, lambda: self._attempt(self._generate), "primary")
+        self.generate = button("Generate", "", lambda: self._attempt(self._generate), "primary")
         self.stop = button("Stop", "Stop writing and keep the text so far", tuner.stop)
-        for control in (self.prompt, self.seed, self.limit, self.generate):
-            control.disabled = tuner.model is None
+        self.prompt.disabled = tuner.model is None
+        if tuner.model and tuner.model.tokenizer is None:
+            self.prompt.disabled, self.prompt.tooltip = True, NO_TOKENIZER
         return row("top", self.prompt, self.seed, self.limit, self.generate, self.stop)
 
     def _left(self) -> widgets.VBox:
@@ -206,7 +204,7 @@ class TunerWidget(widgets.VBox):
 
     def _load(self, preset: Any) -> None:
         self.preset.value = ""
-        self._remarks = panels.warnings(self._tuner.load_preset(preset).lost, "not supported")
+        self._remarks = warnings(self._tuner.load_preset(preset).lost, "not supported")
 
     def _load_upload(self, files: Any) -> None:
         file, self.upload.value = files[0], ()
@@ -224,13 +222,20 @@ class TunerWidget(widgets.VBox):
             self.add.options = options
         self.add.value = ""
 
+    def _show_obstacle(self, obstacle: str | None) -> None:
+        self.generate.tooltip = obstacle or "Write a new text with this setting"
+        for control in (self.seed, self.limit, self.generate):
+            control.disabled = obstacle is not None
+
     def _show_notes(self) -> None:
         failures = filter(None, [self._failure, self._tuner.error])
         errors = [theme.note(message, kind="error") for message in failures]
         ignored = ignored_notes(self._tuner.sampler)
         policy = self._tuner.trace and self._tuner.trace.meta.get("policy")
         lossy = theme.note(f"These logits come from the lossy cache {policy}.") if policy else None
-        self.notes.html = theme.join([*errors, *self._remarks, *ignored, lossy])
+        blocked = self._tuner.model and self.generate.disabled  # With no model, it is expected.
+        why = theme.note(self.generate.tooltip, kind="warning") if blocked else None
+        self.notes.html = theme.join([*errors, *self._remarks, *ignored, lossy, why])
 
     def _fail(self, message: str) -> None:
         self._failure = message
