@@ -1,7 +1,7 @@
 """The one error type, and the argument checks that every folder shares."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from numbers import Integral
 
 
@@ -21,6 +21,13 @@ def one_of(what: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise WorkbenchError(f"Unknown {what} {value!r}. {suggestion(value, choices)}")
     return value
+
+
+def truth(what: str, value: object) -> bool:
+    """`value` as a bool, if it equals one, as NumPy's do."""
+    if not isinstance(value, Hashable) or value not in (True, False):
+        raise WorkbenchError(f"{what} must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def whole_number(what: str, value: object, minimum: int = 0, maximum: int | None = None) -> int:

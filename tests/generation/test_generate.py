@@ -273,3 +273,10 @@ def test_score_marks_what_the_sampler_could_never_write():
     assert wb.score(model, "a", "").tokens == []
     with pytest.raises(wb.WorkbenchError, match="limit of 128"):
         wb.score(tiny("gpt2"), "abc", "x" * 126)
+
+
+def test_a_numpy_false_turns_thinking_off():
+    model = wb.tiny("qwen3_5")
+    trace = wb.generate(model, "Hi", max_tokens=0, chat=np.True_, think=np.False_)
+    assert trace.sampler == wb.Sampler.for_model(model, think=np.False_)
+    assert (trace.sampler.settings["temperature"], trace.meta["think"]) == (0.7, False)

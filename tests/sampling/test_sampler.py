@@ -251,3 +251,36 @@ def test_declaring_a_sampler_does_not_load_numba():
         "import sys, workbench as wb; wb.Sampler(top_k=1); print({'numba', 'mlx'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda c, h: c.ids[c.probs > 0], "whole numbers, which could be"),
+        (lambda c, h: c.keep(np.argsort(c.logits)), "A mask holds True and False"),
+        (lambda c, h: c.with_logits(-np.inf, c.probs < 0.2), "For a mask"),
+        (lambda c, h: c.with_logits([1.0, 2.0], c.ids), "for 3 ids"),
+        (lambda c, h: wb.Candidates.of(c.logits), "vocabulary of 3, not 4"),
+        (lambda c, h: c.with_temperature(-1), "0 or more"),
+        (lambda c, h: c.with_temperature(np.nan), "0 or more"),
+        (lambda c, h: c.above(np.nan), "NaN"),
+        (lambda c, h: c.nucleus(np.nan), "NaN"),
+    ],
+)
+def test_a_slip_in_a_stage_gives_no_distribution(slip, message):
+    with pytest.raises(wb.WorkbenchError, match=f"Stage 'mine'.*{message}"):
+        wb.Sampler.chain(wb.stage(slip, name="mine")).probs([1, -np.inf, 3, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: wb.Sampler(logit_bias={"1": 5, 1: 2}), "token 1 twice"),
+        (lambda: wb.Sampler(greedy=True), "temperature=0"),
+        (lambda: wb.Sampler()([0.0]), "to_mlx_lm"),
+        (lambda: wb.Sampler().to_mlx_lm(seed=-1), "seed must be"),
+    ],
+)
+def test_a_near_miss_gets_its_remedy(call, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        call()

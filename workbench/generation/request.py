@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from workbench.caching.lossy import CachePolicy, KeepRule, as_policy
-from workbench.errors import WorkbenchError, whole_number
+from workbench.errors import WorkbenchError, truth, whole_number
 from workbench.models.model import Model
 from workbench.models.prompts import PromptLike
 from workbench.sampling.grammar import grammar
@@ -63,9 +63,8 @@ class Request:
                 f"draft must be a model from wb.load, or 'lookup', not {self.draft!r:.60}."
             )
         for name in ("chat", "think", "record"):
-            value = getattr(self, name)
-            if value not in (True, False) and (value is not None or name == "record"):
-                raise WorkbenchError(f"{name} must be True or False, not {value!r}.")
+            if (value := getattr(self, name)) is not None or name == "record":
+                self._set(name, truth(name, value))
         if self.tools is not None and not isinstance(self.tools, list | tuple):
             raise WorkbenchError(f"tools must be a list of descriptions, not {self.tools!r:.60}.")
         self._set("max_tokens", whole_number("max_tokens", self.max_tokens))

@@ -43,6 +43,7 @@ class _Bridge:
 
     def __init__(self, sampler: Sampler, seed: int, vocabulary: Vocabulary | None) -> None:
         self.sampler, self.seed, self.vocabulary = sampler, seed, vocabulary
+        self.noise_seed = signed_seed(seed)
         self.draw: Draw | None = None
 
     def process(self, tokens: mx.array, logits: mx.array) -> mx.array:
@@ -65,4 +66,4 @@ class _Bridge:
             )
         # Drawn from what mlx-lm passes, so that the user's later processors still count.
         candidates = Candidates.of(logprobs.reshape(-1))
-        return mx.array([candidates.draw(signed_seed(self.seed), self.draw.state.history.digest)])
+        return mx.array([candidates.draw(self.noise_seed, self.draw.state.history.digest)])

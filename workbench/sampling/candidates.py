@@ -27,6 +27,15 @@ def _sorted(values: np.ndarray) -> np.ndarray:
     return ascending
 
 
+def _token_ids(values: Any) -> np.ndarray:
+    ids = np.asarray(values)
+    if ids.dtype.kind not in "iu" and ids.size:  # A mask would pass for the tokens 0 and 1.
+        raise WorkbenchError(
+            f"Token ids are whole numbers, not {ids.dtype}. For a mask, pass candidates.ids[mask]."
+        )
+    return ids.astype(np.int64, copy=False)
+
+
 def as_numbers(what: str, values: Any) -> np.ndarray:
     """A list, NumPy array or MLX array as a NumPy array, copied only where it has to be."""
     if type(values).__module__ == "mlx.core" and "bfloat16" in str(values.dtype):
@@ -139,12 +148,12 @@ class Candidates:
 
     def positions(self, ids: Any) -> np.ndarray:
         """Where each of `ids` is among the candidates, or −1."""
-        ids = np.asarray(ids, np.int64)
+        ids = _token_ids(ids)
         return kernels().locate(self._ids, len(self.scores), ids.ravel()).reshape(ids.shape)
 
     def logits_of(self, ids: Any) -> np.ndarray:
         """The logits of the given tokens; −inf for one that is gone."""
-        ids = np.asarray(ids, np.int64)
+        ids = _token_ids(ids)
         scores = kernels().look_up(self.scores, self._ids, ids.ravel()).reshape(ids.shape)
         if self._temperature == 1:
             return scores
@@ -181,7 +190,13 @@ class Candidates:
         else:
             before = self if self._temperature == 1 else self.with_logits(self.logits)
             at = before.positions(ids).ravel()
-            changes = np.full(len(at), logits, np.float64)
+            try:
+                changes = np.full(len(at), logits, np.float64)
+            except ValueError:
+                raise WorkbenchError(
+                    f"with_logits got {logits!r:.60} for {len(at):,} ids. Give one logit for "
+                    "each, or one for all."
+                ) from None
             scores, peaks, top = kernels().patched(before.scores, before._peaks, at, changes)
             if math.isfinite(top):
                 return Candidates(scores, self._ids, peaks, top, 1.0, self.vocab_size, self.masked)
@@ -191,6 +206,8 @@ class Candidates:
         """Logits divided by `temperature`; at 0, the likeliest token alone."""
         if temperature == 0:
             return self.best(1)
+        if not temperature > 0:
+            raise WorkbenchError(f"A temperature must be 0 or more, not {temperature}.")
         combined = min(max(self._temperature * temperature, 1e-300), 1e300)
         return Candidates(
             self.scores, self._ids, self._peaks, self._top, combined, self.vocab_size, self.masked
@@ -198,13 +215,20 @@ class Candidates:
 
     def keep(self, mask: Any) -> "Candidates":
         """The candidates for which `mask` is true."""
-        at = np.flatnonzero(self._one_each(mask))
+        if (mask := self._one_each(mask)).dtype != bool:
+            raise WorkbenchError(
+                f"A mask holds True and False, not {mask.dtype}. To keep tokens by id, use "
+                "np.isin(candidates.ids, ids)."
+            )
+        at = np.flatnonzero(mask)
         ids = self._ids[at] if len(self._ids) else at
         scores = self.scores[at].astype(np.float64, copy=False)
         return _checked(scores, ids, self._temperature, self.vocab_size, self.masked)
 
     def scoring(self, floor: float, ties: int | None = None) -> "Candidates":
         """Candidates whose score is at least `floor`; of those equal to it, the first `ties`."""
+        if math.isnan(floor):
+            raise WorkbenchError("The cut is NaN, so no token can pass it.")
         scores, ids, peaks = kernels().select(
             self.scores,
             self._ids,
@@ -237,6 +261,8 @@ class Candidates:
 
     def nucleus(self, mass: float, min_keep: int = 0, ties: bool = False) -> "Candidates":
         """The fewest likeliest tokens whose probabilities reach `mass`."""
+        if math.isnan(mass):
+            raise WorkbenchError("The mass to keep is NaN. Give a probability.")
         pool = self
         if len(self.scores) > 512:
             # A quick total settles the cut, unless its error could move the cut by a token.

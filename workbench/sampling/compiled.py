@@ -1,11 +1,42 @@
-"""Late access to the compiled loops: declaring a sampler should not cost Numba's import."""
+"""Compiling with Numba, which is imported late: declaring a sampler should not cost that."""
 
+import sys
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 
 @cache
 def kernels() -> ModuleType:
     """The module `workbench.sampling.kernels`."""
     return import_module("workbench.sampling.kernels")
+
+
+def build(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    """`function` under an eager Numba `decorator(cache=)`, from the disk cache if it is there."""
+    from numba.core import event
+
+    class Announcer(event.Listener):
+        def on_start(self, started: event.Event) -> None:
+            if started.data["module"] == function.__module__:  # Not another thread's own code.
+                _say_once("Compiling for this processor. Only the first use waits for this.")
+
+        def on_end(self, ended: event.Event) -> None:
+            """Required of a listener."""
+
+    # Compiler passes run only when the cache has nothing.
+    with event.install_listener("numba:run_pass", Announcer()):
+        try:
+            return decorator(cache=True)(function)
+        except RuntimeError as error:
+            if "no locator available" not in str(error):
+                raise
+    _say_once("Compiling for this processor. To keep the result, set NUMBA_CACHE_DIR to a folder.")
+    return decorator(cache=False)(function)
+
+
+@cache
+def _say_once(notice: str) -> None:
+    print(f"workbench: {notice}", file=sys.stderr, flush=True)

@@ -57,6 +57,8 @@ class Engine:
         if name not in SETTINGS:
             ours = {v: k for e in ENGINES.values() for k, v in e.native_names.items()}
             hint = f"Did you mean {ours[name]!r}?" if name in ours else suggestion(name, SETTINGS)
+            if name == "greedy":
+                hint = "For greedy decoding use temperature=0 or do_sample=False."
             raise WorkbenchError(f"Unknown setting {name!r}. {hint}")
         if name in self.settings:
             try:

@@ -6,11 +6,14 @@ Signatures are explicit: everything compiles once, at first use, and is then cac
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numba import njit, types
 from numba.extending import intrinsic
+
+from workbench.sampling.compiled import build
 
 # Logits are summarised by the maximum ("peak") of each block, so later passes can skip blocks.
 BLOCK = 128
@@ -21,18 +24,18 @@ _LOGITS = (types.Array(types.float32, 1, "C", readonly=True), _DOUBLES)
 
 
 def _kernel(*signatures: tuple[Any, ...]) -> Callable[[Callable[..., Any]], Any]:
-    return njit(list(signatures), cache=True, nogil=True, error_model="numpy")
+    return partial(build, partial(njit, list(signatures), nogil=True, error_model="numpy"))
 
 
 @intrinsic
 def _larger(context: Any, a: Any, b: Any) -> Any:
     """max(a, b) with the flags that let LLVM vectorise it. `scan` looks for NaN separately."""
 
-    def build(context: Any, builder: Any, signature: Any, pair: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, pair: Any) -> Any:
         flags = ("nnan", "nsz")
         return builder.select(builder.fcmp_ordered(">", *pair, flags=flags), *pair, flags=flags)
 
-    return a(a, b), build
+    return a(a, b), emit
 
 
 @njit(fastmath={"reassoc"})

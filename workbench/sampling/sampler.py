@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy, deepcopy
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from workbench.errors import WorkbenchError, suggestion
+from workbench.errors import WorkbenchError, suggestion, truth
 from workbench.sampling import ordering, serial
 from workbench.sampling.candidates import as_numbers
 from workbench.sampling.catalogue import SETTINGS
@@ -90,7 +90,7 @@ class Sampler:
             preset=getattr(preset, "sampler", preset),
             generation_config=model.generation_config,
             model_type=model.model_type,
-            think=think,
+            think=None if think is None else truth("think", think),
             engine=engine,
         )
 
@@ -240,6 +240,13 @@ class Sampler:
         from workbench.sampling.adapters import to_mlx_lm
 
         return to_mlx_lm(self, seed, vocabulary)
+
+    def __call__(self, *_: Any) -> NoReturn:
+        """mlx-lm calls a sampler without the history, which penalties and the noise need."""
+        raise WorkbenchError(
+            "A Sampler is not a function. Use sampler.sample(logits), or with mlx-lm, "
+            "mlx_lm.generate(model, tokenizer, prompt, **sampler.to_mlx_lm())."
+        )
 
     def to_json(self) -> dict[str, Any]:
         """A description in plain JSON values, which `from_json` reads."""

@@ -77,10 +77,9 @@ class Stage:
         arguments = self.arguments if self.init is None else {**self.arguments, "state": state}
         try:
             result = self.function(candidates, history, **arguments)
-            if isinstance(result, Candidates):
+            if isinstance(result, Candidates) and result.vocab_size == candidates.vocab_size:
                 return result
-            array = as_numbers("The result (new logits, or a mask of tokens to keep)", result)
-            return candidates.keep(array) if array.dtype == bool else candidates.with_logits(array)
+            return _applied(result, candidates)
         except WorkbenchError as error:
             raise WorkbenchError(f"Stage {self.name!r}: {error}") from None
         except Exception as error:
@@ -100,6 +99,22 @@ class Stage:
     def __repr__(self) -> str:
         fixed = f".variant({keywords(self.options)})" if self.options else ""
         return f"{self.name}{fixed}({keywords(self.given)})"
+
+
+def _applied(result: Any, candidates: Candidates) -> Candidates:
+    """The candidates under the new logits or the mask that a stage returned."""
+    if isinstance(result, Candidates):
+        raise WorkbenchError(
+            f"It returned candidates from a vocabulary of {result.vocab_size:,}, not "
+            f"{candidates.vocab_size:,}. Derive them from those that it is given."
+        )
+    array = as_numbers("The result (new logits, or a mask of tokens to keep)", result)
+    if array.dtype.kind in "iu":
+        raise WorkbenchError(
+            "It returned whole numbers, which could be ids, a mask or logits. Return floats as "
+            "logits, or True and False as a mask."
+        )
+    return candidates.keep(array) if array.dtype == bool else candidates.with_logits(array)
 
 
 def keywords(values: Mapping[str, Any]) -> str:

@@ -36,6 +36,8 @@ def parse_bias(offsets: Any) -> dict[int, float]:
     for token, offset in offsets.items():
         if isinstance(offset, bool) or not float(offset) < math.inf:
             raise ValueError(f"the offset {offset!r} must be a finite number, or -inf to ban.")
+        if _token(token) in bias:
+            raise ValueError(f"it names token {token} twice.")
         bias[_token(token)] = float(offset)
     return dict(sorted(bias.items()))
 

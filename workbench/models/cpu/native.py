@@ -7,7 +7,7 @@ OPERAND_WORDS int64 values: an address, four sizes and four strides in bytes.
 
 import hashlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from workbench.sampling.compiled import build
 
 NUMBERS = 4
 OPERAND_WORDS = 9
@@ -38,7 +40,7 @@ def compiled(function: Any, signature: Any, variant: object = "") -> Any:
     variants to one cache index at once can mix them up. A name for each build avoids both.
     """
     function.__qualname__ = f"{function.__name__}_{variant}_{_build()}"
-    return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    return build(partial(numba.cfunc, signature, **_OPTIONS), function)
 
 
 def kernel(function: Callable[[int, int], None], variant: object = "") -> Any:
