@@ -66,3 +66,48 @@ def test_a_missing_model_offline(monkeypatch, name, message):
 def test_an_unknown_architecture_gets_a_suggestion():
     with pytest.raises(wb.WorkbenchError, match="Did you mean 'mamba2'"):
         wb.tiny("mamba")
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("tokenizer.json", None, r"lacks tokenizer\.json"),
+        ("tokenizer.json", "{}", "Check its tokenizer files"),
+        ("generation_config.json", "[]", r"Check its generation_config\.json"),
+        ("model-00001-of-00003.safetensors", "", "1 of 3 weight files"),
+    ],
+)
+def test_the_faulty_part_of_a_folder_is_named(tmp_path, file, content, message):
+    save(wb.tiny(), tmp_path)
+    if content is None:
+        (tmp_path / file).unlink()
+    else:
+        (tmp_path / file).write_text(content)
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.load(tmp_path)
+
+
+def test_a_model_that_is_only_partly_in_the_hub_cache_is_downloaded(tmp_path, monkeypatch):
+    def download(name, local_files_only=False, **_):
+        if not local_files_only:
+            save(wb.tiny(), tmp_path)
+        return tmp_path
+
+    wb.tiny().tokenizer.save_pretrained(tmp_path)
+    monkeypatch.setattr("workbench.models.loading.snapshot_download", download)
+    assert wb.load("someone/model").vocab_size == 256
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: wb.load(""), "hub id or a folder"),
+        (lambda: wb.tiny(hiden_size=32), "Did you mean 'hidden_size'"),
+        (lambda: wb.tiny(bits=7), "bits must be"),
+        (lambda: wb.Model(wb.tiny().module, "gpt2"), "tokenizer cannot be"),
+        (lambda: wb.Model(wb.tiny().module.lm_head), "whole mlx-lm module"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        call()

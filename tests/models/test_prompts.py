@@ -67,3 +67,14 @@ def test_sentencepiece_spaces_and_byte_fallback():
         "<unused 9>",
     )
     assert wb.Vocabulary.from_arrays(vocabulary.to_arrays()) == vocabulary
+
+
+def test_content_in_parts_is_its_text_and_nothing_else_passes():
+    model = wb.tiny()
+
+    def tokens(content):
+        return model.encode([{"role": "user", "content": content}]).tokens
+
+    assert tokens([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]) == tokens("ab")
+    with pytest.raises(wb.WorkbenchError, match="as text"):
+        tokens([{"type": "image_url"}])

@@ -1,6 +1,10 @@
 """Pretrained models, from the Hugging Face Hub or a folder."""
 
 import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +37,8 @@ def load(
     A model that is already on disk opens without the network; name a `revision` (such as
     "main") to ask the hub. `dtype` converts the weights. `kernels=False` runs stock MLX on a CPU.
     """
+    if not isinstance(name, str | os.PathLike) or not name:
+        raise WorkbenchError(f"load takes a hub id or a folder, not {name!r:.60}.")
     folder = Path(name).expanduser()
     if folder.is_dir():
         if revision is not None:
@@ -43,22 +49,21 @@ def load(
         source = str(name)
         folder = _snapshot(source, revision)
         revision = folder.name
-    try:
+    if problem := _fault(folder, needs_tokenizer=_has(folder, "*token*") and not trust_remote_code):
+        raise WorkbenchError(f"Cannot load {name}: {problem}.")
+    options = {"trust_remote_code": trust_remote_code}
+    with _reading(name, "generation_config.json"):
+        defaults = folder / "generation_config.json"
+        generation_config = {**json.loads(defaults.read_bytes())} if defaults.exists() else {}
+    with _reading(name, "config.json and weights, which must be of an architecture in mlx-lm"):
         module, config = utils.load_model(
             folder, get_model_classes=_classes, trust_remote_code=trust_remote_code
         )
-        # Without tokenizer files, transformers makes up an empty tokenizer.
-        has_tokenizer = any(folder.glob("*token*")) or (folder / "vocab.json").exists()
-        options = {"trust_remote_code": trust_remote_code}
-        eos = config.get("eos_token_id", config.get("text_config", {}).get("eos_token_id"))
-        tokenizer = utils.load_tokenizer(folder, options, eos) if has_tokenizer else None
-        defaults = folder / "generation_config.json"
-        generation_config = json.loads(defaults.read_bytes()) if defaults.exists() else {}
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
-        raise WorkbenchError(
-            f"Cannot load {name}: {error!s:.300}\nA model needs config.json and whole "
-            "model*.safetensors files, in an architecture that mlx-lm has."
-        ) from error
+    tokenizer = None
+    if _has(folder, "*token*") or _has_vocabulary(folder):
+        eos = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
+        with _reading(name, "tokenizer files"):
+            tokenizer = utils.load_tokenizer(folder, options, eos)
     if dtype is not None:
         set_dtype(module, dtype)
     model = Model(
@@ -90,16 +95,55 @@ def set_dtype(module: nn.Module, dtype: str) -> None:
     )
 
 
+@contextmanager
+def _reading(name: PathLike, part: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Of every type: the tokenizers library raises a bare Exception.
+        raise WorkbenchError(
+            f"Cannot load {name}. Check its {part}, or download it again. "
+            f"{type(error).__name__}: {error!s:.300}"
+        ) from error
+
+
+def _has(folder: Path, *patterns: str) -> bool:
+    return any(file.is_file() for pattern in patterns for file in folder.glob(pattern))
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    whole = _has(folder, "tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.txt")
+    return whole or (_has(folder, "vocab.json") and _has(folder, "merges.txt"))
+
+
+def _fault(folder: Path, needs_tokenizer: bool) -> str | None:
+    """What keeps `folder` from being read as a model, as far as the names of its files tell."""
+    shards = [file.name for file in folder.glob("model*.safetensors")]
+    total = max(map(int, re.findall(r"-of-(\d+)", " ".join(shards))), default=1)
+    if not _has(folder, "config.json"):
+        missing = "config.json"
+    elif len(shards) < total:
+        missing = (
+            f"{total - len(shards)} of {total} weight files" if shards else "model.safetensors"
+        )
+    elif needs_tokenizer and not _has_vocabulary(folder):
+        missing = "tokenizer.json"  # transformers would make up an empty vocabulary.
+    elif re.search(r"\[.+\]", str(folder)):
+        return "mlx-lm takes the square brackets in its path for a pattern. Rename the folder"
+    else:
+        return None
+    return f"it lacks {missing}. Download or copy the whole model"
+
+
 def _snapshot(name: str, revision: str | None) -> Path:
     download = partial(
         snapshot_download, name, revision=revision, allow_patterns=utils.DEFAULT_ALLOW_PATTERNS
     )
     try:
         if revision is None:
-            try:
-                return Path(download(local_files_only=True))
-            except FileNotFoundError:  # Absent or incomplete.
-                pass
+            with suppress(FileNotFoundError):  # Absent, or known to be incomplete.
+                # Other libraries leave parts of a model in the cache, such as its tokenizer.
+                if not _fault(cached := Path(download(local_files_only=True)), True):
+                    return cached
         return Path(download())
     except hub_errors.HFValidationError:
         problem = "it is neither a folder nor a hub id of the form owner/name"

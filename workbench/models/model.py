@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import cached_property, partial
 from typing import Any
 
@@ -43,11 +43,19 @@ class Model:
         config: Mapping[str, Any] | None = None,
         generation_config: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(module, nn.Module):
+        if not isinstance(module, nn.Module) or not (
+            hasattr(module, "layers") or hasattr(module, "make_cache")
+        ):
             raise WorkbenchError(
-                f"Model takes an mlx-lm module, not {module!r:.60}. For a name, use wb.load."
+                f"Model takes a whole mlx-lm module, with its layers, not {module!r:.60}. For a "
+                "name, use wb.load."
             )
         if tokenizer is not None and not isinstance(tokenizer, TokenizerWrapper):
+            if not hasattr(tokenizer, "convert_tokens_to_string"):
+                raise WorkbenchError(
+                    f"tokenizer cannot be {tokenizer!r:.60}. Pass one from mlx_lm.load or from "
+                    "transformers' AutoTokenizer."
+                )
             tokenizer = TokenizerWrapper(tokenizer)
         module.eval()
         mx.eval(module.state)  # Other threads cannot evaluate this thread's pending arrays.
@@ -127,7 +135,7 @@ class Model:
         """`tokens` as a new list of ints, if each is in the vocabulary."""
         if isinstance(tokens, np.ndarray | mx.array):
             tokens = tokens.tolist()
-        if isinstance(tokens, str | bytes | Mapping) or not isinstance(tokens, Iterable):
+        if isinstance(tokens, str | bytes | Mapping | Set) or not isinstance(tokens, Iterable):
             raise WorkbenchError(
                 f"Expected a list of token ids, not {tokens!r:.60}. For text, use "
                 "model.encode(text).tokens."
@@ -161,6 +169,8 @@ class Model:
         """
         if prompt is None or (isinstance(prompt, Sequence) and len(prompt) == 0):
             raise WorkbenchError("The prompt is empty. Give some text, a message or a token id.")
+        if isinstance(prompt, Mapping):
+            raise WorkbenchError(f"The prompt is {prompt!r:.60}. Put messages in a list.")
         if isinstance(prompt, str):
             tokenizer = self._needed_tokenizer()
             if chat is None:

@@ -5,9 +5,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeGuard
 
-from jinja2 import TemplateError
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from workbench.errors import WorkbenchError
@@ -81,7 +80,7 @@ def encode_chat(
             return tokenizer.apply_chat_template(
                 turns, tokenize=False, add_generation_prompt=True, **options | changes
             )
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # A template is a program, and can raise anything.
             raise WorkbenchError(f"The chat template refused these messages: {error}") from error
 
     text = render(chat)
@@ -109,7 +108,19 @@ def _checked(message: object, index: int) -> dict[str, Any]:
             f"Message {index} is {message!r:.80}. A message is a mapping such as "
             "{'role': 'user', 'content': 'Hello'}."
         )
-    return dict(message)
+    content = message.get("content")
+    if isinstance(content, str | None) or (message["role"] == "tool" and not _is_text(content)):
+        return dict(message)
+    if not _is_text(content):  # Many templates would write its repr into the prompt.
+        raise WorkbenchError(f"Message {index} holds {content!r:.80}. Give its content as text.")
+    return {**message, "content": "".join(part["text"] for part in content)}
+
+
+def _is_text(parts: Any) -> TypeGuard[list[Mapping[str, str]]]:
+    """Whether a message's content is a list of OpenAI-style text parts."""
+    return isinstance(parts, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts
+    )
 
 
 def _boundaries(

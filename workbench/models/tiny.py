@@ -1,6 +1,8 @@
 """Tiny models with random weights and a byte tokenizer: every cache kind, offline."""
 
 import copy
+import dataclasses
+import inspect
 import json
 from functools import partial
 from pathlib import Path
@@ -14,7 +16,7 @@ from mlx_lm.tool_parsers import json_tools
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from workbench.errors import one_of, whole_number
+from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.models.loading import set_dtype
 from workbench.models.model import Model
 from workbench.models.tokens import BYTE_OF_CHARACTER
@@ -22,6 +24,7 @@ from workbench.models.tokens import BYTE_OF_CHARACTER
 ARCHITECTURES: dict[str, dict[str, Any]] = json.loads(
     Path(__file__).with_name("tiny_models.json").read_bytes()
 )
+_BITS = (2, 3, 4, 5, 6, 8)
 
 # Like the templates of real reasoning models, it drops thinking from earlier replies.
 _CHAT_TEMPLATE = (
@@ -52,11 +55,19 @@ def tiny(
     settings = copy.deepcopy(ARCHITECTURES[one_of("architecture", architecture, ARCHITECTURES)])
     text_settings = settings.get("text_config", settings)
     module_class, arguments_class = utils._get_classes(settings)
+    # mlx-lm drops the entries that none of the architecture's dataclasses has.
+    members = inspect.getmembers(inspect.getmodule(module_class), dataclasses.is_dataclass)
+    known = {*text_settings, *(f.name for _, kind in members for f in dataclasses.fields(kind))}
+    for name in config:
+        one_of(f"{architecture} config entry", name, sorted(known))
     text_settings.update(config)
-    module = _seeded(module_class, arguments_class.from_dict(settings), whole_number("seed", seed))
+    seed = whole_number("seed", seed, 0, 2**64 - 1)
+    module = _seeded(module_class, arguments_class.from_dict(settings), seed)
     set_dtype(module, dtype)
     if bits is not None:
-        nn.quantize(module, 32, bits, class_predicate=_can_quantize)
+        if bits not in _BITS:
+            raise WorkbenchError(f"bits must be one of {_BITS}, not {bits!r}.")
+        nn.quantize(module, 32, int(bits), class_predicate=_can_quantize)
     model = Model(module, byte_tokenizer(), kernels=kernels, name=f"tiny-{architecture}")
     model.recipe = partial(
         tiny, architecture, seed=seed, kernels=kernels, dtype=dtype, bits=bits, **config
