@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -39,6 +40,9 @@ def test_a_flag_beats_the_preset(tmp_path, capsys):
         (["--top-p", "2"], "top_p must be"),
         (["--engine", "tgi", "--min-p", "0.1"], "tgi has no min_p"),
         (["--save", "/no/such/folder/run.trace"], "Cannot write"),
+        (["--model", "./absent", "--html", f"{__file__}/run.html"], "there is no folder"),
+        (["--model", "./absent", "--engine", "llamacpp"], "Did you mean 'llama.cpp'"),
+        (["--model", "./absent", "--seed", "-1"], "seed must be"),
     ],
 )
 def test_bad_input_is_one_line(capsys, flags, message):
@@ -51,9 +55,43 @@ def test_help_has_every_setting_and_a_typo_gets_the_right_one(capsys):
         main(["trace", "--help"])
     shown = capsys.readouterr().out
     assert all(f"--{name.replace('_', '-')}" in shown for name in SETTINGS)
-    with pytest.raises(SystemExit):
-        main([*TINY, "--temprature", "1"])
-    assert "Did you mean '--temperature'" in capsys.readouterr().err
+    for flags, hint in [
+        (["--temprature=1"], "Did you mean '--temperature'"),
+        (["there"], "Quote text"),
+        (["--logit-bias", "{1: 2}"], "is not JSON"),
+    ]:
+        with pytest.raises(SystemExit):
+            main([*TINY, *flags])
+        assert hint in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("saving", [False, True])
+def test_a_closed_pipe_is_quiet_and_loses_no_file(tmp_path, monkeypatch, saving):
+    reader, writer = os.pipe()
+    os.close(reader)
+    saved = tmp_path / "run.trace"
+    with os.fdopen(writer, "w", encoding="ascii") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert main([*TINY, "--max-tokens", "9", *["--save", str(saved)] * saving]) == 0
+    assert not saving or len(wb.load_trace(saved)) == 9
+
+
+def test_an_interrupt_keeps_the_tokens_and_shows_in_the_status(tmp_path, monkeypatch):
+    forward = wb.Model.forward
+
+    def interrupted(model, *arguments, **options):
+        if model.tokens_processed > 8:
+            raise KeyboardInterrupt
+        return forward(model, *arguments, **options)
+
+    monkeypatch.setattr(wb.Model, "forward", interrupted)
+    assert main([*TINY, "--save", str(tmp_path / "run.trace")]) == 130
+    assert len(wb.load_trace(tmp_path / "run.trace")) == 5
+
+
+def test_lab_needs_a_folder(capsys):
+    assert main(["lab", __file__]) == 2
+    assert "Name a writable folder" in capsys.readouterr().err
 
 
 def test_lab_keeps_edits_and_stays_on_loopback(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from workbench.atomic import atomic_path
+from workbench.errors import WorkbenchError
 
 _PACKAGE = Path(__file__).parent
 FOLDERS = ("notebooks", "data")
@@ -24,7 +25,12 @@ def copy_bundled(home: Path) -> list[Path]:
             target = home / name / relative
             if target.exists() or relative.parts[0].startswith("."):
                 continue
-            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                target.parent.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise WorkbenchError(
+                    f"Cannot create {target.parent}: {error.strerror}. Name a writable folder."
+                ) from error
             with atomic_path(target) as partial:
                 partial.write_bytes(source.read_bytes())
             added.append(target)

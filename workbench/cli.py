@@ -1,6 +1,7 @@
 """The `workbench` command. Each subcommand imports what it needs, so that help is instant."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -9,16 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import workbench as wb
-from workbench.atomic import write_text
+from workbench.atomic import writable_path, write_text
 from workbench.bundled import copy_bundled
 from workbench.errors import WorkbenchError, suggestion
 from workbench.sampling.catalogue import SETTINGS, STAGES
-from workbench.sampling.engines import ENGINES
+from workbench.sampling.engines import ENGINES, engine_named
 from workbench.sampling.setting import Setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_FOLDER = "~/workbench-lab"
 _RUN_OPTIONS = ("max_tokens", "seed", "stop", "chat", "think")
+_INTERRUPTED = 130  # As shells report Ctrl-C.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,15 +28,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, unknown = parser.parse_known_args(argv)
     if unknown:
-        flags = [_flag(name) for name in vars(args) if name != "run"]
-        parser.error(f"Unknown argument {unknown[0]}. {suggestion(unknown[0], flags)}")
+        flags = [_flag(name) for name in vars(args).keys() - {"run", "prompt", "folder", "file"}]
+        flag = unknown[0].partition("=")[0]
+        hint = suggestion(flag, sorted(flags)) if flag[:1] == "-" else "Quote text that has spaces."
+        parser.error(f"Unknown argument {flag}. {hint}")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has every character.
+        sys.stdout.reconfigure(errors="replace")
     try:
         return args.run(args)
     except WorkbenchError as error:
         print(f"workbench: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -101,8 +107,29 @@ def _flag_options(setting: Setting) -> dict[str, Any]:
     if setting.kind is bool:
         return {"action": argparse.BooleanOptionalAction}
     if setting.parse:
-        return {"type": json.loads, "metavar": "JSON"}
+        return {"type": _json, "metavar": "JSON"}
     return {"type": setting.kind, "metavar": "N" if setting.kind is int else "X"}
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"""{text} is not JSON. Write a list as '[13, 198]', and a mapping as """
+            """'{"13": -5, "198": "-inf"}'."""
+        ) from None
+
+
+def _show(text: str) -> bool:
+    """Write `text` at once. False if its reader has just gone, as `head` does."""
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:
+        with Path(os.devnull).open("w") as nowhere:  # Later writes, and the flush at exit, pass.
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        return False
+    return True
 
 
 def _lab(args: argparse.Namespace) -> int:
@@ -126,7 +153,8 @@ def _trace(args: argparse.Namespace) -> int:
 
     # Whatever can be refused without the model is refused before it loads.
     settings = {k: SETTINGS[k].check(v) for k in SETTINGS if (v := getattr(args, k)) is not None}
-    _check_outputs(args.html, args.save)
+    engine_named(args.engine)
+    files = [writable_path(path) for path in (args.html, args.save) if path]
     options = {name: value for name in _RUN_OPTIONS if (value := getattr(args, name)) is not None}
     prompt, engine, preset = args.prompt, args.engine, None
     if args.preset:
@@ -137,17 +165,16 @@ def _trace(args: argparse.Namespace) -> int:
         if preset.system and args.chat is not False:
             turns = {"system": preset.system, "user": prompt}
             prompt = [{"role": role, "content": text} for role, text in turns.items()]
+    wb.Request(prompt, **options)
 
-    source, _, architecture = args.model.partition(":")
-    is_tiny = source == "tiny" and architecture
-    model = (wb.tiny if is_tiny else wb.load)(
-        architecture if is_tiny else args.model, kernels=args.kernels
-    )
+    name = args.model.removeprefix("tiny:")
+    model = (wb.load if name == args.model else wb.tiny)(name, kernels=args.kernels)
     sampler = wb.Sampler.for_model(model, preset, engine, args.think, **settings)
     run = wb.stream(model, prompt, sampler, **options)
     try:
         for update in run:
-            print(printable(update.text, keep="\n\t\u200c\u200d"), end="", flush=True)
+            if not _show(printable(update.text, keep="\n\t\u200c\u200d")) and not files:
+                return 0
     except KeyboardInterrupt:
         run.cancel()
     trace = run.result()
@@ -156,24 +183,17 @@ def _trace(args: argparse.Namespace) -> int:
     if args.html:
         write_text(args.html, trace_page(trace))
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    print(f"\n\n{trace_text(trace, colour)}")
-    return 0
-
-
-def _check_outputs(*paths: str | None) -> None:
-    """A run must not be lost to a mistyped path."""
-    for path in filter(None, paths):
-        target = Path(path).expanduser()
-        if target.is_dir() or not os.access(target.parent, os.W_OK):
-            raise WorkbenchError(f"Cannot write {path}. Choose a file in a writable folder.")
+    _show(f"\n\n{trace_text(trace, colour)}\n")
+    return _INTERRUPTED if trace.finish_reason in ("interrupted", "cancelled") else 0
 
 
 def _sweep(args: argparse.Namespace) -> int:
     from workbench.experiments.sweep_file import run_sweep_file
 
-    _check_outputs(args.csv)
+    if args.csv:
+        writable_path(args.csv)
     results = run_sweep_file(args.file, store=args.store)
-    print(results, results.summary(), sep="\n\n")
+    _show(f"{results}\n\n{results.summary()}\n")
     if args.csv:
         results.to_csv(args.csv)
     return 0
