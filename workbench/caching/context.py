@@ -15,7 +15,7 @@ from workbench.caching.layer import Cache
 from workbench.caching.lossy import as_policy
 from workbench.caching.tape import Tape
 from workbench.errors import WorkbenchError, whole_number
-from workbench.models.model import Model
+from workbench.models.model import Model, check_model
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,8 +60,7 @@ class Context(Tape):
     def __init__(
         self, model: Model, *, policy: Any = None, checkpoint_bytes: int = CHECKPOINT_BYTES
     ) -> None:
-        if not isinstance(model, Model):
-            raise WorkbenchError(f"Expected a model, not {model!r:.60}. Use wb.load or wb.Model.")
+        check_model(model)
         if not (policy is None or (hasattr(policy, "make_cache") and hasattr(policy, "name"))):
             policy = as_policy(policy)
         super().__init__(model, policy, whole_number("checkpoint_bytes", checkpoint_bytes))

@@ -12,7 +12,6 @@ import mlx.core as mx
 import numpy as np
 import pandas as pd
 
-from workbench.caching.diff import diff_caches
 from workbench.caching.prefix import PrefixCache
 from workbench.caching.reading import Reading, Source, Text, by_head, floats, read
 from workbench.caching.reuse import Event, NodeRecord
@@ -20,8 +19,6 @@ from workbench.errors import WorkbenchError, one_of, whole_number
 
 if TYPE_CHECKING:
     from workbench.models.model import Model
-
-__all__ = ["diff_caches", "inspect_cache", "inspect_prefix"]
 
 LayerNames = int | str | Iterable[int | str] | None
 R = TypeVar("R", bound="_Report")

@@ -153,7 +153,7 @@ class Node:
                 yield node
 
 
-def shared_length(a: Tokens, b: Tokens) -> int:
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     """How many leading tokens are the same."""
     if a == b:
         return len(a)

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError, one_of
 from workbench.experiments.measures import BUILT_IN
-from workbench.experiments.reopening import policy_of
 from workbench.experiments.results import SweepResults
 from workbench.experiments.runs import Run
 from workbench.experiments.sweep import sweep
 from workbench.files.exports import Export, export_preset
-from workbench.generation.batcher import check_model
-from workbench.models.model import Model
+from workbench.generation.recent import policy_of
+from workbench.models.model import Model, check_model
 from workbench.sampling.constraint import Constraint
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.stage import keywords

@@ -1,17 +1,14 @@
-"""Runs made again: a sweep's as a full trace, and the cache policy that a trace ran under."""
+"""A sweep's run, made again as a full trace."""
 
-from contextlib import suppress
 from dataclasses import fields
 
 import numpy as np
 
-from workbench.caching.lossy import CachePolicy, as_policy
 from workbench.errors import WorkbenchError
 from workbench.experiments.metrics import first_difference
 from workbench.experiments.plan import Plan, Variant, encode
 from workbench.experiments.runs import Run
 from workbench.generation.api import branch, generate
-from workbench.generation.recent import recall
 from workbench.models.model import Model
 from workbench.traces.trace import Trace
 
@@ -47,20 +44,6 @@ def reopen(model: Model, plan: Plan, variant: Variant, run: Run) -> Trace:
             )
         trace = branch(model, trace, step, run.tokens[step], cache_policy=variant.policy)
     return trace
-
-
-def policy_of(trace: Trace, model: Model) -> CachePolicy | None:
-    """A trace's cache policy. A rule of the user's is known only while the run's cache is kept."""
-    if not (name := trace.meta.get("policy")):
-        return None
-    with suppress(WorkbenchError):
-        return as_policy(name)
-    if (context := recall(trace, model)) is None:
-        raise WorkbenchError(
-            f"This trace ran under your own cache rule, {name}, and a trace holds no code. "
-            "Pass that policy as cache_policy=."
-        )
-    return context.policy
 
 
 def _near_tie(model: Model, trace: Trace, step: int, token: int) -> bool:

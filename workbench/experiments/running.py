@@ -121,5 +121,9 @@ def _with_partings(prompts: Sequence[Prompt]) -> list[Prompt]:
         if not marked or prompt.tokens != marked[-1].tokens:
             shared = shared_length(tuple(prompt.tokens), tuple(later))
             partings = [at for at in partings if at < shared] + [shared] * (shared > 0)
-        marked.append(Prompt(prompt.tokens, prompt.in_thinking, partial(tuple, partings)))
+        marked.append(Prompt(prompt.tokens, prompt.in_thinking, partial(_all_of, partings)))
     return marked[::-1]
+
+
+def _all_of(partings: list[int], start: int) -> list[int]:
+    return partings

@@ -29,9 +29,8 @@ from workbench.experiments.results import Row, SweepResults
 from workbench.experiments.running import Job, Progress, Work, run_jobs
 from workbench.experiments.runs import Key, Run
 from workbench.experiments.store import check_same_model, open_store, read_store
-from workbench.generation.batcher import check_model
 from workbench.generation.request import INHERITED, Request
-from workbench.models.model import Model
+from workbench.models.model import Model, check_model
 from workbench.models.prompts import Prompt
 from workbench.sampling.catalogue import SETTINGS
 from workbench.sampling.sampler import Sampler

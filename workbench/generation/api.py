@@ -12,14 +12,14 @@ from workbench.caching.context import Context
 from workbench.caching.prefix import PrefixCache
 from workbench.caching.tape import CHUNK
 from workbench.errors import WorkbenchError, suggestion
-from workbench.generation.batcher import MAX_BYTES, Batcher, check_model
+from workbench.generation.batcher import MAX_BYTES, Batcher
 from workbench.generation.branching import branch_run
 from workbench.generation.recent import remember
 from workbench.generation.request import Request
 from workbench.generation.run import new_trace, segmenter_after
 from workbench.generation.streams import Stream
 from workbench.generation.timeline import Timeline
-from workbench.models.model import Model
+from workbench.models.model import Model, check_model
 from workbench.models.prompts import PromptLike
 from workbench.sampling.catalogue import SETTINGS
 from workbench.sampling.sampler import Sampler

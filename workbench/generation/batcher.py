@@ -18,7 +18,7 @@ from workbench.generation.recent import remember
 from workbench.generation.request import Request
 from workbench.generation.run import Run, new_trace
 from workbench.generation.timeline import Timeline, Track
-from workbench.models.model import Model
+from workbench.models.model import Model, check_model
 from workbench.models.prompts import Prompt
 
 MAX_BYTES = 2 * 2**30
@@ -242,12 +242,6 @@ class Batcher:
         self._reserved.pop(run, None)
         if (track := self._open.pop(run, None)) is not None:
             self.timeline.finish(track, str(run.trace.finish_reason), len(run.trace))
-
-
-def check_model(model: object) -> None:
-    """Refuse anything but a `Model`."""
-    if not isinstance(model, Model):
-        raise WorkbenchError(f"Expected a model, not {model!r:.60}. Use wb.load or wb.Model.")
 
 
 def _label(request: Request) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from workbench.caching.context import Context
 from workbench.errors import WorkbenchError, whole_number
 from workbench.generation.drafts import check_draft
-from workbench.generation.recent import recall
+from workbench.generation.recent import policy_of, recall
 from workbench.generation.request import INHERITED, Request
 from workbench.generation.run import Run, meta_of
 from workbench.models.model import Model
@@ -26,14 +26,13 @@ def branch_run(
     _check_origin(model, trace)
     step = whole_number("step", step, 0, len(trace))
     given = None if token is None else _token_id(model, token)
-    context = recall(trace, model)
-    request = _request(trace, step, changes, context)
+    request = _request(model, trace, step, changes)
     if isinstance(request.draft, Model):
         check_draft(model, request.draft)
     prompt = Prompt(list(trace.prompt_tokens), trace.meta["in_thinking"])
     head = trace.head(step, request.sampler_for(model, prompt.in_thinking))
     head.meta |= meta_of(model, request, prompt) | {"branched_at": step}
-    return Run(model, request, prompt, head, given), context
+    return Run(model, request, prompt, head, given), recall(trace, model)
 
 
 def _check_origin(model: Model, trace: Trace) -> None:
@@ -62,7 +61,7 @@ def _token_id(model: Model, token: int | str) -> int:
     return ids[0]
 
 
-def _request(trace: Trace, step: int, changes: dict[str, Any], context: Context | None) -> Request:
+def _request(model: Model, trace: Trace, step: int, changes: dict[str, Any]) -> Request:
     changes = {name: value for name, value in changes.items() if value is not None}
     for name in changes:
         if name not in _CHANGEABLE:
@@ -77,8 +76,7 @@ def _request(trace: Trace, step: int, changes: dict[str, Any], context: Context 
     inherited = {
         **{name: trace.meta[name] for name in INHERITED},
         "sampler": trace.sampler,
-        # A rule of the user's has no name that it could be rebuilt from.
-        "cache_policy": policy if context is None else context.policy,
+        "cache_policy": changes.get("cache_policy") or policy_of(trace, model),
         "draft": "lookup" if trace.meta["draft"] == "lookup" else None,
     }
     options: dict[str, Any] = inherited | changes

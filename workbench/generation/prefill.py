@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections import deque
 from collections.abc import Iterator
 
 from workbench.caching.context import Context
 from workbench.caching.prefix import PrefixCache, Reuse
+from workbench.caching.radix import shared_length
 from workbench.generation.run import Run
 from workbench.models.model import Model
 
@@ -65,5 +65,5 @@ class Prefill:
         """Keep what it shares with the prompt, and count the tokens that need not run again."""
         held = context.tokens
         wanted = held if held == self.tokens else self.tokens[:-1]  # The last gives the logits.
-        shared = len(os.path.commonprefix([held, wanted]))  # noqa: RUF071
+        shared = shared_length(held, wanted)
         return shared - context.rewind(len(held) - shared, defer=True).replayed

@@ -6,9 +6,12 @@ An entry goes when its trace does, or when newer ones need the room. None keeps 
 from __future__ import annotations
 
 import threading
+from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from workbench.caching.context import Context
+from workbench.caching.lossy import CachePolicy, as_policy
+from workbench.errors import WorkbenchError
 from workbench.models.model import Model
 from workbench.traces.trace import Trace
 
@@ -44,3 +47,17 @@ def recall(trace: Trace, model: Model) -> Context | None:
             return entry[0].fork()
         finally:
             del entry[0].model
+
+
+def policy_of(trace: Trace, model: Model) -> CachePolicy | None:
+    """A trace's cache policy. A rule of the user's is known only while the run's cache is kept."""
+    if not (name := trace.meta.get("policy")):
+        return None
+    with suppress(WorkbenchError):
+        return as_policy(name)
+    if (context := recall(trace, model)) is None:
+        raise WorkbenchError(
+            f"This trace ran under your own cache rule, {name}, and a trace holds no code. "
+            "Pass that policy as cache_policy=."
+        )
+    return context.policy

@@ -215,6 +215,12 @@ class Model:
         return self.tokenizer
 
 
+def check_model(model: object) -> None:
+    """Refuse anything but a `Model`."""
+    if not isinstance(model, Model):
+        raise WorkbenchError(f"Expected a model, not {model!r:.60}. Use wb.load or wb.Model.")
+
+
 def _run_stock(
     module: nn.Module, ids: np.ndarray, cache: list[Any] | None, keep: int
 ) -> np.ndarray:

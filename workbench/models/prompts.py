@@ -26,21 +26,17 @@ class Prompt:
 
     tokens: list[int]
     in_thinking: bool = False
-    find_boundaries: Callable[[], tuple[int, ...]] = field(default=tuple, repr=False, compare=False)
-    # For a chat, where each boundary costs a rendering: finds those from a token count on.
-    find_later: Callable[[int], tuple[int, ...]] | None = field(
-        default=None, repr=False, compare=False
-    )
+    # Finds at least the boundaries from a token count on. In a chat, each costs a rendering.
+    find: Callable[[int], Sequence[int]] | None = field(default=None, repr=False, compare=False)
 
     @cached_property
     def boundaries(self) -> tuple[int, ...]:
         """Ascending token counts that survive an edit of the following message, or a new turn."""
-        return self.find_boundaries()
+        return self.boundaries_from(0)
 
     def boundaries_from(self, start: int) -> tuple[int, ...]:
         """The boundaries that a context of `start` tokens has yet to pass."""
-        found = self.find_later(start) if self.find_later else self.boundaries
-        return tuple(count for count in found if count >= start)
+        return tuple(count for count in self.find(start) if count >= start) if self.find else ()
 
 
 def opens_thinking(text: str, markers: Markers) -> bool:
@@ -94,8 +90,7 @@ def encode_chat(
             "This model's chat template ignores tools. Describe them in a system message."
         )
     tokens = encode_text(tokenizer, text, add_special_tokens=False)
-    find = partial(_boundaries, tokenizer, chat, text, render)
-    return Prompt(tokens, in_thinking, partial(find, 0), find)
+    return Prompt(tokens, in_thinking, partial(_boundaries, tokenizer, chat, text, render))
 
 
 def _checked(message: object, index: int) -> dict[str, Any]:

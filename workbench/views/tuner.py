@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from workbench.bundled import bundled_folder
 from workbench.caching.lossy import CachePolicy, as_policy
 from workbench.errors import WorkbenchError, whole_number
-from workbench.experiments.reopening import policy_of
 from workbench.generation.api import stream, stream_branch
+from workbench.generation.recent import policy_of
 from workbench.generation.streams import Stream
 from workbench.models.model import Model
 from workbench.sampling.explanation import Fate
