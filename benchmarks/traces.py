@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -53,10 +54,11 @@ def life(logits: Callable[[int], np.ndarray], steps: int) -> dict[str, float]:
     trace = recorded(logits, steps, memory_budget=0)
     times = {"record": time.perf_counter() - start, "tabulate": seconds(trace.to_frame)}
     with tempfile.TemporaryDirectory() as folder:
-        path, loaded = Path(folder) / "long.safetensors", []
+        path = Path(folder) / "long.safetensors"
         times["save"] = seconds(lambda: trace.save(path))
-        times["load"] = seconds(lambda: loaded.append(wb.load_trace(path, memory_budget=0)))
-        times["replay"] = seconds(lambda: replay_to_the_end(loaded[0], SAMPLER))
+        load = partial(wb.load_trace, path, memory_budget=0)
+        times |= race({"load": load}, rounds=3, warm_up=False)
+        times["replay"] = seconds(partial(replay_to_the_end, load(), SAMPLER))
     return times
 
 
