@@ -113,7 +113,7 @@ def test_stop_and_eos_tokens_are_labelled_and_left_out_of_the_text():
         ('{"name": ', "</tool_call>", "Expecting value"),
         ("[1]", "</tool_call>", "needs a name"),
         ('{"name": "f", "arguments": 3}', "</tool_call>", "needs a name"),
-        ("[" * 5000, "</tool_call>", "recursion"),
+        ("[" * 5000, "</tool_call>", "Malformed"),
         ("", "</tool_call>", "Expecting value"),
         (CALL, "", "ended inside"),
     ],

@@ -115,7 +115,8 @@ def _class_parts(cls: type) -> list[Any]:
     members = {
         name: member
         for name, member in vars(cls).items()
-        if isinstance(member, _METHODS)
+        # From Python 3.14, annotations are a method, which holds the whole class.
+        if (isinstance(member, _METHODS) and not name.startswith("__annotate"))
         or not (name.startswith(("__", "_abc_")) or inspect.isdatadescriptor(member))
     }
     return [cls.__qualname__, cls.__bases__, members]
