@@ -2,8 +2,10 @@
 
 import gc
 import statistics
+import time
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator, generate_step
@@ -94,19 +96,21 @@ def speculation(
 
 
 def overhead(stock: wb.Model) -> Row:
+    """The median time from one token to the next, in runs that take turns."""
     prompt, length = stock.encode_text(STORY), 16
-    times = race(
-        {
-            "ours": lambda: wb.generate(stock, prompt, endless(stock, GREEDY), max_tokens=length),
-            "theirs": lambda: [*generate_step(mx.array(prompt), stock.module, max_tokens=length)],
-        },
-        rounds=3,
-    )
-    # mlx-lm runs one pass more than it needs, which must not hide our overhead.
-    passes = len(prompt) + length
-    ours, theirs = times["ours"] / (passes - 1), times["theirs"] / passes
+
+    def gaps(tokens: Iterator[object]) -> list[float]:
+        times = [time.perf_counter() for _ in tokens]
+        mx.synchronize()  # mlx-lm leaves a pass running, which the next contender would wait for.
+        return [later - earlier for earlier, later in pairwise(times[1:])]
+
+    our_gaps, their_gaps = [], []
+    for _ in range(5):
+        our_gaps += gaps(wb.stream(stock, prompt, endless(stock, GREEDY), max_tokens=length))
+        their_gaps += gaps(generate_step(mx.array(prompt), stock.module, max_tokens=length))
+    ours, theirs = statistics.median(our_gaps), statistics.median(their_gaps)
     return Row(
-        "Stock MLX (kernels off), fully traced, for each position",
+        "Stock MLX (kernels off), fully traced, for each token",
         f"{1e3 * ours:.1f} ms",
         f"mlx-lm generate_step {1e3 * theirs:.1f} ms ({ours / theirs - 1:+.1%})",
         "within 5%",
