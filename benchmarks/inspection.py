@@ -12,6 +12,7 @@ from mlx_lm.models.cache import KVCache
 
 import workbench as wb
 from benchmarks.harness import SMALL, Row, main, race
+from benchmarks.prefix import serve
 
 USUAL = 400
 SCALING = "10x the size in at most 15x the time"
@@ -45,11 +46,8 @@ def inspectors() -> Iterator[Row]:
 
 
 def tree_of(prompts: int) -> wb.PrefixCache:
-    model, cache = wb.tiny("llama"), wb.PrefixCache()
-    for prompt in np.random.default_rng(0).integers(0, 16, (prompts, 12)).tolist():
-        context, reuse = cache.resume(model, prompt)
-        context.extend(prompt[reuse.reused :])
-        cache.store(context)
+    cache = wb.PrefixCache()
+    serve(wb.tiny("llama"), np.random.default_rng(0), cache, prompts)
     return cache
 
 

@@ -126,20 +126,21 @@ def chats() -> Iterator[Row]:
     yield from compare("tiny window", window, 10 * TURNS, grown=False, edits=[])
 
 
+def serve(model: wb.Model, random: np.random.Generator, cache: wb.PrefixCache, count: int) -> None:
+    """Send short random prompts, which share a few tokens, through the cache."""
+    for prompt in random.integers(0, 16, (count, 12)).tolist():
+        context, reuse = cache.resume(model, prompt)
+        context.extend(prompt[reuse.reused :])
+        cache.store(context)
+
+
 def trees() -> Iterator[Row]:
-    model, random = wb.tiny("llama"), np.random.default_rng(0)
-
-    def serve(cache: wb.PrefixCache, requests: int) -> None:
-        for prompt in random.integers(0, 16, (requests, 12)).tolist():
-            context, reuse = cache.resume(model, prompt)
-            context.extend(prompt[reuse.reused :])
-            cache.store(context)
-
+    send = partial(serve, wb.tiny("llama"), np.random.default_rng(0))
     caches = {200: wb.PrefixCache(), 2000: wb.PrefixCache()}
     for size, cache in caches.items():
-        serve(cache, size)
+        send(cache, size)
         cache.max_bytes = cache.nbytes
-    short, long = race({str(size): partial(serve, c, 50) for size, c in caches.items()}).values()
+    short, long = race({str(size): partial(send, c, 50) for size, c in caches.items()}).values()
     work = "A request that evicts, tiny Llama, tree of 200 / 2,000 prompts"
     yield Row(work, f"{short * 20:.1f} ms / {long * 20:.1f} ms", "", SCALING, long <= 2 * short)
 

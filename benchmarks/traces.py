@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -24,12 +24,12 @@ from benchmarks.harness import (
 LARGE_VOCABULARY = 151_936
 
 
-def recorded(logits: Callable[[int], np.ndarray], steps: int, sampler=SAMPLER, **options):
-    """A trace over the given logits."""
+def recorded(rows: Sequence[np.ndarray], steps: int, sampler=SAMPLER, **options):
+    """A trace over these logits, taken in turn."""
     trace = wb.Trace([1], sampler, 0, **options)
     state = trace.state()
     for step in range(steps):
-        row = logits(step)
+        row = rows[step % len(rows)]
         draw = sampler.step(row, state, 0)
         state = draw.accept()
         trace.append(row, draw, draw.token, 0.0)
@@ -41,14 +41,13 @@ def replay_to_the_end(trace, sampler) -> None:
         raise RuntimeError("The replay ended early, so its time would mean nothing.")
 
 
-def widened(rows: np.ndarray) -> Callable[[int], np.ndarray]:
-    """Real logits for any step, padded to a large vocabulary."""
+def widened(rows: np.ndarray) -> list[np.ndarray]:
+    """Real logits, padded to a large vocabulary."""
     tail = np.resize(rows.min(axis=0), LARGE_VOCABULARY - rows.shape[1])
-    wide = [np.concatenate([row, tail]) for row in rows]
-    return lambda step: wide[step % len(wide)]
+    return [np.concatenate([row, tail]) for row in rows]
 
 
-def life(logits: Callable[[int], np.ndarray], steps: int) -> dict[str, float]:
+def life(logits: Sequence[np.ndarray], steps: int) -> dict[str, float]:
     """Seconds of each phase. All logits are on disk, so that every length does the same work."""
     start = time.perf_counter()
     trace = recorded(logits, steps, memory_budget=0)
@@ -72,7 +71,7 @@ def run() -> Iterator[Row]:
     model = wb.load(SMALL)
     trace = wb.generate(model, "Tell me a long story.", endless(model, SAMPLER), seed=0)
     rows = np.array([trace.logits(step) for step in range(len(trace))])
-    trace = recorded(rows.__getitem__, len(rows), vocabulary=model.vocabulary)
+    trace = recorded(rows, len(rows), vocabulary=model.vocabulary)
 
     nudged = SAMPLER.replace(temperature=0.800001)
     took = race({"replay": lambda: replay_to_the_end(trace, nudged)}, rounds=9)["replay"]
@@ -85,12 +84,7 @@ def run() -> Iterator[Row]:
         wb.grammar(json_schema={"type": "string", "pattern": "^[a-z ]{9999}$"})
     )
     short, long = (
-        seconds(
-            lambda n=n: recorded(
-                lambda i: rows[i % len(rows)], n, words, vocabulary=model.vocabulary
-            )
-        )
-        for n in (100, 1000)
+        seconds(partial(recorded, rows, n, words, vocabulary=model.vocabulary)) for n in (100, 1000)
     )
     yield Row(
         "Sampling under a grammar, 1,000 steps",

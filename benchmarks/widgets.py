@@ -35,7 +35,7 @@ def long_trace(length: int) -> Trace:
     """A trace of any length over the bundled trace's real logits, 49,152 wide, taken in turn."""
     source = wb.load_trace(ROOT / "data" / "traces" / "sky.safetensors")
     rows = [source.logits(step) for step in range(len(source))]
-    return recorded(lambda step: rows[step % len(rows)], length, vocabulary=source.vocabulary)
+    return recorded(rows, length, vocabulary=source.vocabulary)
 
 
 def slider_to_paint(lab: Lab, length: int) -> float:

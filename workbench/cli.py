@@ -148,7 +148,7 @@ def _lab(args: argparse.Namespace) -> int:
 
 def _trace(args: argparse.Namespace) -> int:
     from workbench.views.terminal import trace_text
-    from workbench.views.theme import printable
+    from workbench.views.theme import readable
     from workbench.views.trace import trace_page
 
     # Whatever can be refused without the model is refused before it loads.
@@ -173,7 +173,7 @@ def _trace(args: argparse.Namespace) -> int:
     run = wb.stream(model, prompt, sampler, **options)
     try:
         for update in run:
-            if not _show(printable(update.text, keep="\n\t\u200c\u200d")) and not files:
+            if not _show(readable(update.text)) and not files:
                 return 0
     except KeyboardInterrupt:
         run.cancel()

@@ -11,7 +11,8 @@ import pandas as pd
 
 from workbench.caching.context import Context
 from workbench.caching.layer import dtype_name
-from workbench.caching.reading import Reading, Source, Text, by_head, floats, parts_at, read
+from workbench.caching.radix import parts_at
+from workbench.caching.reading import Reading, Source, Text, by_head, floats, read
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:

@@ -161,6 +161,12 @@ def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
+def parts_at(a: Sequence[int], b: Sequence[int]) -> int | None:
+    """The first position at which two texts both have a token, and not the same one."""
+    shared = shared_length(a, b)
+    return shared if shared < min(len(a), len(b)) else None
+
+
 def descend(root: Node, tokens: Tokens) -> tuple[list[Node], int]:
     """The path from `root` that follows `tokens`, and how many it matches.
 

@@ -11,7 +11,6 @@ from workbench.caching.arrays import arrays_in
 from workbench.caching.context import Context
 from workbench.caching.kinds import KINDS, UNKNOWN, kind_of, leaves
 from workbench.caching.layer import Contents, Layer
-from workbench.caching.radix import shared_length
 from workbench.errors import WorkbenchError
 from workbench.models.model import Model
 
@@ -56,12 +55,6 @@ def read(
     ids = [] if tokens is None else model.check_tokens(tokens) if model else list(map(int, tokens))
     name = model.vocabulary.label if model and model.vocabulary else str
     return [_reading(*leaf) for leaf in layers], Text(ids, [name(token) for token in ids])
-
-
-def parts_at(a: Sequence[int], b: Sequence[int]) -> int | None:
-    """The first position at which two texts both have a token, and not the same one."""
-    shared = shared_length(tuple(a), tuple(b))
-    return shared if shared < min(len(a), len(b)) else None
 
 
 def floats(array: mx.array) -> np.ndarray:

@@ -119,7 +119,7 @@ def _with_partings(prompts: Sequence[Prompt]) -> list[Prompt]:
     for prompt in reversed(prompts):
         later = marked[-1].tokens[:-1] if marked else []
         if not marked or prompt.tokens != marked[-1].tokens:
-            shared = shared_length(tuple(prompt.tokens), tuple(later))
+            shared = shared_length(prompt.tokens, later)
             partings = [at for at in partings if at < shared] + [shared] * (shared > 0)
         marked.append(Prompt(prompt.tokens, prompt.in_thinking, partial(_all_of, partings)))
     return marked[::-1]

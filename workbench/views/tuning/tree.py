@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from workbench.caching.reading import parts_at
+from workbench.caching.radix import parts_at
 from workbench.sampling.sampler import Sampler
 from workbench.traces.trace import Trace
 
