@@ -12,6 +12,7 @@ from tests.support import examples
 from workbench.caching.arrays import bytes_in
 from workbench.caching.kinds import contents, layers_of
 from workbench.caching.lossy.policy import as_policy
+from workbench.caching.stepping import extend_together
 from workbench.models.tiny import ARCHITECTURES
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 24).tolist()
@@ -221,6 +222,27 @@ def test_one_seed_one_text_warm_drafted_and_batched(llama, name):
     assert (
         cold.tokens == warm.tokens == drafted.tokens == wb.generate_batch(llama, requests)[0].tokens
     )
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_of_keys_that_tie_for_longest_the_oldest_goes(kernels):
+    context = wb.Context(wb.tiny("llama", kernels=kernels), policy="keynorm6+sinks1")
+    context.extend([7] * 20)  # In the first layer, one key at twenty angles.
+    assert (contents(context.cache[0]).positions == [0, 15, 16, 17, 18, 19]).all()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "lfm2"])
+def test_rounding_does_not_choose_among_tied_keys(architecture, tmp_path):
+    text = [token % 12 for token in TOKENS]
+    stock = wb.tiny(architecture, kernels=False)
+    context = wb.Context(stock, policy="keynorm7")
+    context.extend(text[:12])
+    context.save(tmp_path / "saved")
+    rows = [wb.load_context(stock, tmp_path / "saved"), wb.Context(stock, policy="keynorm7")]
+    reloaded, batched = extend_together(rows, [text[12:], text], every=True)
+    on_kernels = logits(wb.tiny(architecture), "keynorm7", text)
+    np.testing.assert_allclose(batched, on_kernels, atol=1e-4)
+    np.testing.assert_allclose(reloaded, on_kernels[12:], atol=1e-4)
 
 
 def test_key_norm_spares_sinks_and_the_window(llama):

@@ -11,6 +11,7 @@ import numpy as np
 from workbench.errors import WorkbenchError, whole_number
 
 _POOL = 5  # Positions over which SnapKV averages its scores.
+_TIE = 1e-4  # Squared key lengths within this share of the longest tie. Float32 rounds by far less.
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +75,16 @@ KeepRule = Callable[[Held], np.ndarray]
 
 
 def key_norm(held: Held, budget: int) -> np.ndarray:
-    """The shortest keys (Devoto et al., 2024)."""
-    is_full = held.positions.shape[-1] > budget
-    return held.top(-np.einsum("...d,...d->...", held.keys, held.keys) if is_full else 0, budget)
+    """The shortest keys (Devoto et al., 2024). Of those that tie for longest, the oldest goes.
+
+    Ties are common, since RoPE keeps a key's length: every repeated token makes one in the first
+    layer. Compared exactly, they would be settled by rounding.
+    """
+    if held.positions.shape[-1] <= budget:
+        return held.positions >= 0
+    squares = np.einsum("...d,...d->...", held.keys, held.keys)
+    longest = squares.max(axis=-1, keepdims=True, where=~held.protected, initial=0)
+    return held.top(-np.minimum(squares, longest * (1 - _TIE)), budget)
 
 
 def h2o(held: Held, budget: int) -> np.ndarray:
