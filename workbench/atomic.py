@@ -77,7 +77,7 @@ def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """Delete what killed writers left. A living one holds its file's lock before it writes."""
+    """Delete what killed writers left. A running one locks its file before it writes."""
     for partial in folder.glob(".partial-*"):
         with suppress(OSError):
             status = partial.lstat()

@@ -21,6 +21,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_FOLDER = "~/workbench-lab"
 _MODEL_HELP = "hub id, folder or tiny:NAME (default: %(default)s)"
 _KEY = "WORKBENCH_API_KEY"  # Not a flag, which other users and the shell's history would see.
+_NOT_FLAGS = {"run", "prompt", "first", "second", "folder", "file", "url"}
 _INTERRUPTED = 130  # As shells report Ctrl-C.
 
 
@@ -29,17 +30,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, unknown = parser.parse_known_args(argv)
     if unknown:
-        flags = [
-            _flag(name)
-            for name in vars(args).keys()
-            - {"run", "prompt", "first", "second", "folder", "file", "url"}
-        ]
+        flags = sorted(map(_flag, vars(args).keys() - _NOT_FLAGS))
         flag = unknown[0].partition("=")[0]
-        hint = suggestion(flag, sorted(flags)) if flag[:1] == "-" else "Quote text that has spaces."
+        hint = suggestion(flag, flags) if flag[:1] == "-" else "Quote text that has spaces."
         parser.error(f"Unknown argument {flag}. {hint}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has every character.
         sys.stdout.reconfigure(errors="replace")
     try:
+        for output in ("html", "save", "csv"):  # Before any work that a mistyped path would lose.
+            if path := vars(args).get(output):
+                writable_path(path)
         return args.run(args)
     except WorkbenchError as error:
         print(f"workbench: {error}", file=sys.stderr)
@@ -119,7 +119,7 @@ def _add_trace_arguments(parser: argparse.ArgumentParser) -> None:
     _add_kernels_flag(parser)
     add("--html", metavar="FILE", help="write the trace as a web page")
     add("--save", metavar="FILE", help="write the trace for wb.load_trace")
-    declared = set()
+    declared = set()  # Some stages share a setting.
     for stage in STAGES.values():
         group = parser.add_argument_group(stage.name)
         for name, setting in stage.settings.items():
@@ -192,6 +192,13 @@ def _show(text: str) -> bool:
     return True
 
 
+def _report(result: Any, html: str | None) -> int:
+    _show(f"{result}\n")
+    if html:
+        result.to_html(html)
+    return 0
+
+
 def _lab(args: argparse.Namespace) -> int:
     home = Path(args.folder).expanduser().resolve()
     added = copy_bundled(home)
@@ -212,32 +219,24 @@ def _model(args: argparse.Namespace, argument: str = "model") -> Any:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    if args.html:
-        writable_path(args.html)
     texts = wb.load_prompts(args.texts or bundled_folder("data") / "prompts" / "openings.txt")
     sampler = wb.load_preset(args.preset).sampler if args.preset else None
     comparison = wb.compare_models(_model(args, "first"), _model(args, "second"), texts, sampler)
-    if args.html:
-        comparison.to_html(args.html)
-    _show(f"{comparison}\n")
-    return 0
+    return _report(comparison, args.html)
 
 
 def _check(args: argparse.Namespace) -> int:
+    from workbench.progress import progress_bar
     from workbench.testing.device_report import check
 
-    return 0 if check(_model(args), lambda line: _show(f"{line}\n")) else 1
+    model = _model(args)
+    with progress_bar(disable=True):  # Bars would fall among the lines of the report.
+        return 0 if check(model, lambda line: _show(f"{line}\n")) else 1
 
 
 def _probe(args: argparse.Namespace) -> int:
-    if args.html:
-        writable_path(args.html)
     server = wb.connect(args.url, args.model, os.environ.get(_KEY))
-    report = wb.probe(server, max_requests=args.max_requests)
-    _show(f"{report}\n")
-    if args.html:
-        report.to_html(args.html)
-    return 0
+    return _report(wb.probe(server, max_requests=args.max_requests), args.html)
 
 
 def _trace(args: argparse.Namespace) -> int:
@@ -248,7 +247,6 @@ def _trace(args: argparse.Namespace) -> int:
     # Whatever can be refused without the model is refused before it loads.
     settings = {k: SETTINGS[k].check(v) for k in SETTINGS if (v := getattr(args, k)) is not None}
     engine_named(args.engine)
-    files = [writable_path(path) for path in (args.html, args.save) if path]
     options = {name: value for name in _RUN_OPTIONS if (value := getattr(args, name)) is not None}
     prompt, engine, preset = args.prompt, args.engine, None
     if args.preset:
@@ -270,7 +268,7 @@ def _trace(args: argparse.Namespace) -> int:
     run = wb.stream(model, prompt, sampler, **options)
     try:
         for update in run:
-            if not _show(readable(update.text)) and not files:
+            if not _show(readable(update.text)) and not (args.html or args.save):
                 return 0
     except KeyboardInterrupt:
         run.cancel()
@@ -287,8 +285,6 @@ def _trace(args: argparse.Namespace) -> int:
 def _sweep(args: argparse.Namespace) -> int:
     from workbench.experiments.sweeps.sweep_file import run_sweep_file
 
-    if args.csv:
-        writable_path(args.csv)
     results = run_sweep_file(args.file, store=args.store, report=_show)
     if args.csv:
         results.to_csv(args.csv)

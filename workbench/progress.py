@@ -3,40 +3,48 @@
 import sys
 import threading
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from tqdm import tqdm
 
 
-class _Silences(threading.local):
-    count = 0  # Of the disabled bars that this thread is inside.
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.silences = 0  # The disabled bars that this thread is inside.
+        self.newest: WeakValueDictionary[str, tqdm] = WeakValueDictionary()  # By description.
 
 
-_silences = _Silences()
+_thread = _ThreadState()
 
 
 class progress_bar(tqdm):
     """A `tqdm` that clears itself at the end. In the block of a disabled one, no other shows.
 
+    It replaces any bar with the same description, so that the rows of a batch show one line.
     In a notebook it is plain text, since a widget would reopen as "model not found".
     """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._silent = bool(options.get("disable"))
-        if _silences.count:
+        if _thread.silences:
             options["disable"] = True
         ipython = sys.modules.get("IPython")
         if hasattr(ipython and ipython.get_ipython(), "kernel"):
             options |= {"file": _CellLine(), "ncols": 80, "position": 0, "ascii": False}
             if threading.current_thread() is not threading.main_thread():
                 options["disable"] = True  # A widget's thread has no cell to write to.
+        if (name := options.get("desc")) and not options.get("disable"):
+            if (older := _thread.newest.pop(name, None)) is not None:
+                older.close()
+            _thread.newest[name] = self
         super().__init__(*arguments, **{"leave": False, **options})
 
     def __enter__(self) -> Self:
-        _silences.count += self._silent
+        _thread.silences += self._silent
         return self
 
     def __exit__(self, *error: Any) -> None:
-        _silences.count -= self._silent
+        _thread.silences -= self._silent
         super().__exit__(*error)
 
 
