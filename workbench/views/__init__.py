@@ -42,17 +42,17 @@ VIEWS = {
     "Remedies": {"html": "experiments.loops:remedies_html"},
     "Fidelity": {
         "html": "experiments.fidelity:fidelity_html",
-        "plot": "experiments.fidelity:plot_fidelity",
+        "plot": "experiments.plots:plot_fidelity",
     },
-    "Lens": {"html": "experiments.lens:lens_html", "plot": "experiments.lens:plot_lens"},
+    "Lens": {"html": "experiments.lens:lens_html", "plot": "experiments.plots:plot_lens"},
     "Attention": {
         "html": "experiments.attention:attention_html",
-        "plot": "experiments.attention:plot_attention",
+        "plot": "experiments.plots:plot_attention",
     },
     "ModelComparison": {
         "html": "experiments.model_comparison:comparison_html",
         "text": "experiments.model_comparison:comparison_text",
-        "plot": "experiments.model_comparison:plot_comparison",
+        "plot": "experiments.plots:plot_comparison",
     },
     "Simulation": {
         "html": "experiments.simulation:simulation_html",

@@ -1,17 +1,12 @@
 """Tokens as running text: the part that the trace view and the tuner share."""
 
-from __future__ import annotations
-
 import codecs
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
+from workbench.traces.step import Step
+from workbench.traces.trace import Trace
 from workbench.views import theme
 from workbench.views.theme import Html, tag
-
-if TYPE_CHECKING:
-    from workbench.traces.step import Step
-    from workbench.traces.trace import Trace
 
 CSS = theme.stylesheet("views/text.css")
 FULL_SURPRISE = 6  # Nats at which the colour is strongest: a chance of 1 in 400.

@@ -18,8 +18,6 @@ and layout classes for your own markup; pass further rules as `card(css=...)`. A
 notebook apply to all its outputs, so a class belongs to one sheet. Widgets start in `widgets/`.
 """
 
-from __future__ import annotations
-
 import html
 import math
 import re

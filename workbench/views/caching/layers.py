@@ -2,17 +2,15 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import cycle, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from workbench.caching.inspection.sources import Text
+from workbench.caching.inspection.tables import CacheTable, MemoryTable, SlotTable, Survey
 from workbench.views import theme
 from workbench.views.theme import Html, tag
-
-if TYPE_CHECKING:
-    from workbench.caching.inspection.sources import Text
-    from workbench.caching.inspection.tables import CacheTable, MemoryTable, SlotTable, Survey
 
 CSS = theme.stylesheet("views/caching/layers.css")
 _COLOURS = {
@@ -35,7 +33,7 @@ def colour_of(kind: str) -> str:
     return _COLOURS.get(kind, theme.GREY)
 
 
-def cache_html(cache: "CacheTable") -> Html:
+def cache_html(cache: CacheTable) -> Html:
     totals = {
         "tokens": len(cache.text.tokens) or int(cache["offset"].fillna(0).max()),
         **({"evicted": len(cache.evicted())} if cache.text.policy else {}),
@@ -54,7 +52,7 @@ def cache_html(cache: "CacheTable") -> Html:
     )
 
 
-def layers_table(cache: "CacheTable") -> Html:
+def layers_table(cache: CacheTable) -> Html:
     """A row for each group of layers that are alike in every figure and slot."""
     if list(cache["layer"]) != [survey.label for survey in cache.surveys]:  # Edited in place.
         return theme.table(list(cache), cache.astype(str).to_numpy().tolist())
@@ -73,7 +71,7 @@ def layers_table(cache: "CacheTable") -> Html:
     return tag("div", table, key, cls="wb-layers")
 
 
-def _layer_row(row: Any, surveys: Sequence["Survey"], text: "Text") -> list[object]:
+def _layer_row(row: Any, surveys: Sequence[Survey], text: Text) -> list[object]:
     survey = surveys[0]
     if survey.states:
         shapes = ", ".join("×".join(map(str, shape[1:] or shape)) for shape, _ in survey.states)
@@ -95,7 +93,7 @@ def _layer_row(row: Any, surveys: Sequence["Survey"], text: "Text") -> list[obje
     ]
 
 
-def slots_html(slots: "SlotTable") -> Html:
+def slots_html(slots: SlotTable) -> Html:
     surveys = [survey for survey in slots.surveys if survey.positions.size]
     body = []
     for group in _groups([s.positions.tobytes() + s.live.tobytes() for s in surveys]):
@@ -108,7 +106,7 @@ def slots_html(slots: "SlotTable") -> Html:
     return theme.card("Cache slots", *parts, css=CSS)
 
 
-def memory_html(memory: "MemoryTable") -> Html:
+def memory_html(memory: MemoryTable) -> Html:
     kinds = [kind for kind in memory if kind != "total"]
     colours = {k: _COLOURS.get(k, c) for k, c in zip(kinds, cycle([theme.GREY, theme.RED]))}
     largest, shown_columns = memory["total"].max(), list(memory) if len(kinds) > 1 else ["total"]
@@ -146,7 +144,7 @@ def _layer_names(labels: Sequence[str]) -> Html:
     return tag("span", short, title=", ".join(labels))
 
 
-def _strip(survey: "Survey", head: int, text: "Text", colour: str, cells: int = _CELLS) -> Html:
+def _strip(survey: Survey, head: int, text: Text, colour: str, cells: int = _CELLS) -> Html:
     """The slots of one head: a cell for each token if they are few, else for each run."""
     positions, live = survey.positions[head], survey.live[head]
     used = positions >= 0
@@ -184,7 +182,7 @@ def _strip(survey: "Survey", head: int, text: "Text", colour: str, cells: int = 
     return tag("div", *(run(*edge) for edge in runs[:_RUNS]), more, cls="wb-slots")
 
 
-def _excerpt(text: "Text", first: int, last: int) -> str:
+def _excerpt(text: Text, first: int, last: int) -> str:
     labels = text.labels
     if last - first < 12:
         return "".join(labels[first : last + 1])

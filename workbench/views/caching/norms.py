@@ -3,20 +3,17 @@
 import base64
 import io
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.image import imsave
 
+from workbench.caching.inspection.diff import CacheDiff
+from workbench.caching.inspection.sources import Text
+from workbench.caching.inspection.tables import AttentionTable, NormTable, StateTable, Survey
 from workbench.views import shading, theme
 from workbench.views.caching.layers import CSS
 from workbench.views.theme import Html, tag
-
-if TYPE_CHECKING:
-    from workbench.caching.inspection.diff import CacheDiff
-    from workbench.caching.inspection.sources import Text
-    from workbench.caching.inspection.tables import AttentionTable, NormTable, StateTable, Survey
 
 _LABELS = 72  # Token labels that fit under a map.
 _PIXELS = 600  # Past this many positions, a column shows the most extreme of several.
@@ -25,7 +22,7 @@ _UNMARKED = "Grey agrees; blank is not held by both."
 _NOT_FINITE = {"NaN or infinite": theme.PURPLE}
 
 
-def norms_html(norms: "NormTable") -> Html:
+def norms_html(norms: NormTable) -> Html:
     surveys = [survey for survey in norms.surveys if (survey.positions >= 0).any()]
     if not surveys:
         return theme.card("Key and value norms", theme.muted("No layer holds a key."))
@@ -44,7 +41,7 @@ def norms_html(norms: "NormTable") -> Html:
     return theme.card("Key and value norms", *maps, key, css=CSS)
 
 
-def _relative(survey: "Survey", norms: np.ndarray, length: int) -> np.ndarray:
+def _relative(survey: Survey, norms: np.ndarray, length: int) -> np.ndarray:
     """[heads, positions]: doublings from each head's median, NaN where nothing is held."""
     shades = np.full((len(norms), length), np.nan)
     heads = np.broadcast_to(survey.positions, norms.shape)
@@ -55,7 +52,7 @@ def _relative(survey: "Survey", norms: np.ndarray, length: int) -> np.ndarray:
     return shades
 
 
-def kept_html(kept: "AttentionTable") -> Html:
+def kept_html(kept: AttentionTable) -> Html:
     if kept.empty:
         return theme.card("Kept tokens", theme.muted("No layer holds a token."))
     labels = kept.text.labels or [f"{at} " for at in range(kept["position"].max() + 1)]
@@ -89,7 +86,7 @@ def kept_html(kept: "AttentionTable") -> Html:
     )
 
 
-def states_html(states: "StateTable") -> Html:
+def states_html(states: StateTable) -> Html:
     largest = states.groupby("array")["norm"].max()
     rows = []
     for (layer, array), heads in states.groupby(["layer", "array"], sort=False):
@@ -109,12 +106,12 @@ def states_html(states: "StateTable") -> Html:
     return theme.card("Recurrent state", body, css=CSS)
 
 
-def diff_html(diff: "CacheDiff") -> Html:
+def diff_html(diff: CacheDiff) -> Html:
     facts = [f"tolerance {diff.tolerance:.2g}"]
     return theme.card("Cache diff", *diff_parts(diff), facts=facts, css=CSS)
 
 
-def diff_parts(diff: "CacheDiff") -> list[Html]:
+def diff_parts(diff: CacheDiff) -> list[Html]:
     """The verdict and, if the caches differ, where."""
     if diff.first is None:
         error = f" to rounding. The largest relative error is {diff.largest_error:.2g}."
@@ -146,7 +143,7 @@ def _severity(errors: np.ndarray, tolerance: float, length: int) -> np.ndarray:
     return np.pad(shades, (0, length - len(errors)), constant_values=np.nan)[None]
 
 
-def _map(by_layer: Mapping[str, np.ndarray], text: "Text", colour: str = theme.ORANGE) -> Html:
+def _map(by_layer: Mapping[str, np.ndarray], text: Text, colour: str = theme.ORANGE) -> Html:
     """Layers of [heads, positions] values from -1 to 1 as one picture, with its labels."""
     values = np.concatenate(list(by_layer.values()))
     height, length = min(18, max(2, 280 // len(values))), values.shape[1]
@@ -188,7 +185,7 @@ def _map(by_layer: Mapping[str, np.ndarray], text: "Text", colour: str = theme.O
     )
 
 
-def _label(text: "Text", position: int, numbered: bool) -> str:
+def _label(text: Text, position: int, numbered: bool) -> str:
     token = text[position]
     if token is None:
         return str(position)

@@ -1,27 +1,25 @@
 """A prefix cache's tree, drawn with its text, and its log."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
+from workbench.caching.prefix.table import PrefixTable
 from workbench.views import theme
 from workbench.views.caching.layers import CSS
 from workbench.views.caching.reports import is_hit, lookup_badge
 from workbench.views.theme import Html, tag
 
-if TYPE_CHECKING:
-    from workbench.caching.prefix.table import PrefixTable
-
 _NODES, _EVENTS, _DEPTH = 300, 30, 16
 _EVENT_COLOURS = {"evict": theme.RED, "refuse": theme.RED}
 
 
-def prefix_html(tree: "PrefixTable") -> Html:
+def prefix_html(tree: PrefixTable) -> Html:
     return theme.card("Prefix cache", *prefix_parts(tree), css=CSS)
 
 
-def prefix_parts(tree: "PrefixTable") -> list[Html]:
+def prefix_parts(tree: PrefixTable) -> list[Html]:
     """The totals, the tree and the log."""
     used, kinds = tree["nbytes"].sum(), tree.log["kind"].value_counts()
     found = tree.log[tree.log["kind"] == "hit"]
@@ -40,7 +38,7 @@ def prefix_parts(tree: "PrefixTable") -> list[Html]:
     return parts
 
 
-def _tree(tree: "PrefixTable") -> Html:
+def _tree(tree: PrefixTable) -> Html:
     nodes = list(tree.itertuples())
     most, several = max(tree["hits"].max(), 1), len({(n.model, n.policy) for n in nodes}) > 1
     rows = []

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from workbench.views import theme
 from workbench.views.theme import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, Html, badge, card, tag
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Showing a rewind must not import Hypothesis.
     from workbench.caching.context import Rewind
     from workbench.caching.prefix.reuse import Reuse
     from workbench.testing.audit import Audit

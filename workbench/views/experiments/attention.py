@@ -1,7 +1,6 @@
 """Attention on the text, with the sink's share set apart, and a map of the heads."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,9 +8,6 @@ from workbench.experiments.inside.attention import Attention
 from workbench.views import theme
 from workbench.views.shading import CSS, shaded_text
 from workbench.views.theme import Html, muted, tag
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 Cell = Callable[[str, int, int], Html]  # Of the map, from its tooltip, its layer and its head.
 _NAMED = 5  # Positions that are listed with their weights.
@@ -101,26 +97,3 @@ def _head_map(attention: Attention, chosen: np.ndarray, cell: Cell | None) -> Ht
     )
     top = tag("tr", tag("td", "layer"), *numbers)
     return tag("table", top, *rows, cls="wb-heads", style=f"max-width:{46 + 36 * count}px")
-
-
-def plot_attention(attention: Attention) -> "Figure":
-    from workbench.views.figures import plot_text, themed_figure
-
-    attention.mean()  # Refuses a model without attention.
-    figure, (sink, rest) = themed_figure(1, 2, width=10, height=4, sharey=True, width_ratios=[1, 7])
-    rows, labels = range(len(attention.layers)), attention.labels
-    sink.barh(rows, np.nanmean(attention.sink, axis=1), color=theme.GREY)
-    sink.set(xlim=(0, 1), xlabel="sink", ylabel="layer")
-    every = -(-len(rows) // 16)
-    sink.set_yticks(rows[::every], attention.layers[::every])
-    means = np.nanmean(attention.weights, axis=1)
-    means[:, 0] = np.nan
-    image = rest.imshow(means, aspect="auto", origin="lower", cmap="Oranges", vmin=0)
-    rest.grid(False)
-    if len(labels) <= 64:
-        names = [plot_text(theme.visible(label)) for label in labels]
-        rest.set_xticks(range(len(labels)), names, rotation=90, fontsize=8)
-    else:
-        rest.set_xlabel("position")
-    figure.colorbar(image, label="mean weight of the layer's heads")
-    return figure

@@ -1,15 +1,9 @@
 """A trace coloured by how far each token shifted its outcome."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from workbench.experiments.forks import Fork, Forks, Way
 from workbench.views import text, theme
 from workbench.views.sampling.sampler import settings_line
 from workbench.views.theme import BLUE, ORANGE, Html, percent, tag
-
-if TYPE_CHECKING:
-    from workbench.experiments.forks import Fork, Forks, Way
 
 _LISTED, _OUTCOMES = 6, 3
 

@@ -1,14 +1,9 @@
 """The lens: each layer's leading tokens, and how the written token and its rivals stand there."""
 
-from typing import TYPE_CHECKING
-
 from workbench.experiments.inside.lens import Lens
 from workbench.views import theme
 from workbench.views.shading import CSS
 from workbench.views.theme import Html, muted, tag
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _LEADERS = 3
 _SHOWN_FROM = 0.001  # Below this probability, the rank says more.
@@ -57,19 +52,3 @@ def _leader(lens: Lens, layer: int, token: int) -> Html:
     colour = dict(zip([lens.token, *lens.rivals], theme.PALETTE, strict=False)).get(token)
     share = theme.percent(lens.probs(token)[layer])
     return theme.join([theme.token(lens.trace.log.label(token), colour), muted(share)], " ")
-
-
-def plot_lens(lens: Lens) -> "Figure":
-    from workbench.views.figures import plot_text, themed_figure
-
-    figure, (ranks, probs) = themed_figure(1, 2, width=10, height=3.2, sharex=True)
-    for token, marker in zip([lens.token, *lens.rivals], "osD^", strict=False):
-        style = {"marker": marker, "markersize": 3, "linewidth": 2 if token == lens.token else 1}
-        name = plot_text(repr(lens.trace.log.label(token)))
-        ranks.plot(lens.ranks(token), label=name, clip_on=False, **style)
-        probs.plot(lens.probs(token), clip_on=False, **style)
-    ranks.set(yscale="log", ylim=(lens.logits.shape[1], 1), xlabel="layer", ylabel="rank")
-    probs.set(ylim=(0, 1), xlabel="layer", ylabel="probability")
-    probs.locator_params("x", integer=True)
-    figure.legend(loc="outside right upper", frameon=False, fontsize=9)
-    return figure

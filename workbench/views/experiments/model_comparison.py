@@ -1,7 +1,5 @@
 """Two models side by side: the figures, the error by layer, and the text where they differ."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 
@@ -9,9 +7,6 @@ from workbench.experiments.model_comparison import ModelComparison
 from workbench.views import theme
 from workbench.views.shading import CSS, shaded_text
 from workbench.views.theme import Html, muted, tag
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _TEXTS = 5  # Those with the highest mean KL are shown.
 _HEADERS = ["measure", "value", "95% interval over texts"]
@@ -116,17 +111,3 @@ def _text(comparison: ModelComparison, number: int, steps: pd.DataFrame, full: f
         return title, "wb-flip" if flips[position] else None
 
     return shaded_text([comparison.openings[number], *steps["token"]], kl / full, describe)
-
-
-def plot_comparison(comparison: ModelComparison) -> "Figure":
-    from workbench.views.figures import themed_figure
-
-    figure, (layers, spread) = themed_figure(1, 2, width=10, height=3.2)
-    layers.plot(100 * comparison.layers["error"], marker="o", markersize=3, clip_on=False)
-    layers.set(xlabel="layer", ylabel="error of the hidden state (%)", ylim=(0, None))
-    layers.locator_params("x", integer=True)
-    kl = np.sort(comparison.steps["kl"])[::-1]
-    spread.plot(np.linspace(0, 100, len(kl)), kl)
-    spread.set(xlabel="predictions, worst first (%)", ylabel="KL from the first model (nats)")
-    spread.set_yscale("log" if (kl > 0).any() else "linear")
-    return figure

@@ -1,18 +1,13 @@
 """A prefix-cache simulation, and its hit rate against capacity."""
 
-from __future__ import annotations
-
 from itertools import cycle
-from typing import TYPE_CHECKING
 
+import pandas as pd
+from matplotlib.figure import Figure
+
+from workbench.experiments.simulation import Simulation
 from workbench.views import theme
 from workbench.views.figures import plot_text, themed_figure
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.figure import Figure
-
-    from workbench.experiments.simulation import Simulation
 
 
 def simulation_html(simulation: Simulation) -> str:

@@ -1,25 +1,21 @@
 """Sweep results and their tables as HTML."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pandas as pd
+
+from workbench.experiments.analysis.outcome import SweepRun
 from workbench.experiments.analysis.reports import failure_notes, metric_notes
 from workbench.experiments.analysis.tables import Table, level, number
 from workbench.experiments.analysis.winner import Winner
+from workbench.experiments.sweeps.results import SweepResults
 from workbench.views import theme
 from workbench.views.rows import shown_rows
 from workbench.views.theme import Html, readable, tag
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from workbench.experiments.analysis.outcome import SweepRun
-    from workbench.experiments.sweeps.results import SweepResults
 
 CSS = theme.stylesheet("views/experiments/sweep.css")
 VERDICTS = {"higher": ("▲", theme.ORANGE), "lower": ("▼", theme.BLUE)}

@@ -1,22 +1,17 @@
 """Figures of a sweep, for a paper or a talk."""
 
-from __future__ import annotations
-
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
 
 from workbench.experiments.analysis.tables import level, number
+from workbench.experiments.sweeps.results import SweepResults
 from workbench.views import theme
 from workbench.views.experiments.sweep import trouble_by_cell
 from workbench.views.figures import plot_text, themed_figure
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from workbench.experiments.sweeps.results import SweepResults
 
 LABELLED_POINTS = 12  # Past this, only the frontier is named.
 _BLUES = LinearSegmentedColormap.from_list("blues", ["#c4dcf2", "#0b4a8f"]).with_extremes(

@@ -1,21 +1,15 @@
 """A search: the texts that it ended with, and the tree of those that it kept and dropped."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
-from workbench.generation.search.particles import normalized
+from workbench.generation.search.particles import Particles, normalized
+from workbench.generation.search.reselection import Search
 from workbench.views import text, theme
 from workbench.views.rows import MAX_ROWS, spread
 from workbench.views.theme import BLUE, GREEN, GREY, ORANGE, Html, number, percent, tag
-
-if TYPE_CHECKING:
-    from workbench.generation.search.particles import Particles
-    from workbench.generation.search.reselection import Search
 
 _STEPS, _RANKS = 128, 24  # The most that the tree of tokens shows.
 _LINE, _CHARACTER, _GAP = 24, 7.3, 26  # Pixels.

@@ -1,18 +1,13 @@
 """A run's text, marked with the guesses that were accepted and those that were not."""
 
-from __future__ import annotations
-
 import codecs
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
+from workbench.generation.drafts.report import SpeculationReport
 from workbench.views import theme
 from workbench.views.text import PART
 from workbench.views.theme import BLUE, GREY, RED, Html, number, percent, tag
-
-if TYPE_CHECKING:
-    from workbench.generation.drafts.report import SpeculationReport
 
 _CSS = theme.stylesheet("views/generation/speculation.css")
 # Inline, which is all that an untrusted notebook keeps.

@@ -1,19 +1,14 @@
 """A batch: each row waiting, prefilling and decoding, and what it wrote."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
+from workbench.generation.api import Traces
+from workbench.generation.timeline import Timeline, Track
 from workbench.views import theme
 from workbench.views.rows import short_labels, shown_rows, spread
 from workbench.views.theme import BLUE, GREEN, GREY, ORANGE, RED, Html, tag
-
-if TYPE_CHECKING:
-    from workbench.generation.api import Traces
-    from workbench.generation.timeline import Timeline, Track
 
 _EXCERPT = 240
 _CSS = theme.stylesheet("views/generation/timeline.css")

@@ -1,15 +1,9 @@
 """A preset's account of its fields, and an export."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from workbench.files.presets.exports import Export
+from workbench.files.presets.preset import Field, Preset
 from workbench.views import theme
 from workbench.views.sampling.sampler import warnings
-
-if TYPE_CHECKING:
-    from workbench.files.presets.exports import Export
-    from workbench.files.presets.preset import Field, Preset
 
 _COLOURS = {"applied": theme.BLUE, "defaulted": theme.PURPLE, "unsupported": theme.GREY}
 

@@ -1,17 +1,12 @@
 """A sampler: its stages in order, each value, and where that value came from."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
+from workbench.sampling.sampler import Sampler
+from workbench.sampling.stage import Stage
 from workbench.views import theme
 from workbench.views.theme import Html, tag
-
-if TYPE_CHECKING:
-    from workbench.sampling.sampler import Sampler
-    from workbench.sampling.stage import Stage
 
 
 def sampler_html(sampler: Sampler) -> Html:

@@ -1,19 +1,14 @@
 """A trace as a figure to keep."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from workbench.sampling.unknown import bounds
+from workbench.traces.trace import Trace
 from workbench.views import theme
 from workbench.views.figures import plot_text, themed_figure
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from workbench.traces.trace import Trace
 
 _NAMED_PEAKS = 6
 

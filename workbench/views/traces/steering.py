@@ -1,15 +1,9 @@
 """What steering did to a trace: the contexts behind a step's logits, and text taken back."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from workbench.traces.step import Step
+from workbench.traces.trace import Trace
 from workbench.views import theme
 from workbench.views.theme import Html, percent, tag
-
-if TYPE_CHECKING:
-    from workbench.traces.step import Step
-    from workbench.traces.trace import Trace
 
 _ATTEMPTS = 3  # Shown in the running text, at one step.
 _STRUCK = f"color:{theme.RED};font-size:90%;margin:0 1px"

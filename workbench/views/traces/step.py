@@ -1,13 +1,12 @@
 """One step: the tokens in the running, and the funnel of stages that narrowed them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
+from workbench.sampling.explanation import Explanation, Fate, Token
 from workbench.sampling.partial import count_of
 from workbench.sampling.unknown import bounds
+from workbench.traces.replay import ReplayStep
 from workbench.traces.step import Step
 from workbench.traces.summary import Alternative, Level
 from workbench.views import theme
@@ -15,10 +14,6 @@ from workbench.views.sampling.sampler import stage_values
 from workbench.views.text import excerpt
 from workbench.views.theme import Html, number, percent, tag
 from workbench.views.traces.steering import mixed_html
-
-if TYPE_CHECKING:
-    from workbench.sampling.explanation import Explanation, Fate, Token
-    from workbench.traces.replay import ReplayStep
 
 ROWS = 9
 _CONTEXT = 24  # Tokens shown before a step.

@@ -1,17 +1,11 @@
 """A trace for a terminal."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from workbench.sampling.unknown import bounds
+from workbench.traces.step import Step
+from workbench.traces.trace import Trace
 from workbench.views import text
 from workbench.views.theme import number, percent, printable, visible
 from workbench.views.traces.trace import facts_of, leaders
-
-if TYPE_CHECKING:
-    from workbench.traces.step import Step
-    from workbench.traces.trace import Trace
 
 MAX_ROWS = 12
 _SHADES = (230, 229, 222, 215, 208)  # Pale yellow to orange, of the 256 terminal colours.

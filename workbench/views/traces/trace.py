@@ -1,22 +1,17 @@
 """A trace as coloured text, and a replay of it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from workbench.sampling.unknown import Unknown, bounds
+from workbench.traces.replay import Replay
+from workbench.traces.step import Step
 from workbench.traces.summary import Alternative
+from workbench.traces.trace import Trace
 from workbench.views import text, theme
 from workbench.views.sampling.sampler import sampler_html, settings_line
 from workbench.views.theme import Html, number, percent, tag
 from workbench.views.traces.steering import steering_facts, steering_note, struck
 from workbench.views.traces.step import account
-
-if TYPE_CHECKING:
-    from workbench.traces.replay import Replay
-    from workbench.traces.step import Step
-    from workbench.traces.trace import Trace
 
 _LINES = 6  # Of alternatives, as text.css lays them out.
 _SHORT_PROMPT = 240

@@ -1,7 +1,5 @@
 """Draws the tuner's panes off the kernel's thread, and gives up on a picture that is stale."""
 
-from __future__ import annotations
-
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field

@@ -1,25 +1,20 @@
 """The HTML of the tuner's panels."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from workbench.sampling.explanation import Explanation
 from workbench.sampling.unknown import Unknown
+from workbench.traces.replay import Replay, ReplayStep
+from workbench.traces.summary import Alternative
+from workbench.traces.trace import Trace
 from workbench.views import text, theme
 from workbench.views.sampling.sampler import differences, settings_line, warnings
 from workbench.views.theme import Html, muted, tag
 from workbench.views.traces import step as step_view
 from workbench.widgets.controls import button
 from workbench.widgets.tuner.branches import Branch, Pinned, comparable, depth_first, parting
-
-if TYPE_CHECKING:
-    from workbench.sampling.explanation import Explanation
-    from workbench.traces.replay import Replay, ReplayStep
-    from workbench.traces.summary import Alternative
-    from workbench.traces.trace import Trace
 
 _FOUND = 6  # Matches of a search that are shown.
 _PREVIEW = 12  # Tokens of a branch that its row shows.

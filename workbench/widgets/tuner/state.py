@@ -1,7 +1,5 @@
 """The tuner as a plain object, with no widget code. Each control calls one of its methods."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import zip_longest

@@ -1,7 +1,5 @@
 """`wb.tune`: the tuner's state, joined to the widget that shows it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
