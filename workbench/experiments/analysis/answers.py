@@ -14,12 +14,19 @@ from typing import Any
 _DIGITS = r"(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,60}(?!\d))(?:\.\d{1,60})?|\.\d{1,60}"
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 # What makes a number part of a formula or a time, so that 2^10 is neither 2 nor 10.
-_OPERATOR = r"[\^√π]|:(?=\d)| ?\\(?:sqrt|pi)| ?(?:[+*×]|\\times|\\cdot) ?(?=\d)|[ixyz]\b"
+_OPERATOR = r"[\^√π]|[:.](?=\d)| ?\\(?:sqrt|pi)| ?(?:[+*×]|\\times|\\cdot) ?(?=\d)|[ixyz]\b"
 _NUMBER = re.compile(
-    r"(?:(?<![\w)%])(?P<minus>-))?[$€£¥]?(?<![\d.])(?:(?P<whole>\d{1,9}) (?=\d{1,2}/\d))?"
+    r"(?:(?<![\w)%])(?P<minus>-))?[$€£¥]?(?<![\d.])(?:(?P<whole>\d{1,9}) (?:and )?(?=\d{1,2}/\d))?"
     rf"(?P<value>(?:{_DIGITS})(?:[eE][-+]?\d{{1,2}}\b)?)(?: ?/ ?(?P<over>0*[1-9]\d{{0,20}}))?"
     rf"(?: (?P<scale>{'|'.join(_SCALES)})\b)?(?P<formula>(?:(?:{_OPERATOR})[\d{{}}]*)+)?"
 )
+_BARE = rf"-?[$€£¥]?(?:{_DIGITS})(?:/\d+)?"
+_SAME_UNIT = r"\1(?![\d%]|\.\d)"  # "25% or 1/4" says one thing twice.
+_ALTERNATIVES = (
+    rf"{_BARE}(%| [a-z]+|)(?:, {_BARE}\1,?){{0,9}} or (?:maybe |perhaps )?{_BARE}{_SAME_UNIT}"
+    rf"|between {_BARE}%? and {_BARE}"
+)
+_RANGE_OR_LIST = rf"{_BARE}(%?)(?: to | and | ?- ?|,){_BARE}{_SAME_UNIT}"
 _UNITS = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen
     fifteen sixteen seventeen eighteen nineteen"""
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -27,14 +34,17 @@ _WORDS = {word: value for value, word in enumerate(_UNITS.split())}
 _WORDS |= {word: 20 + 10 * place for place, word in enumerate(_TENS.split())}
 _SPELLED = re.compile(
     rf"\W*((?:(?:{'|'.join(_TENS.split())})[- ])?(?:{'|'.join(_WORDS)})\b)"
-    rf"(?!-| (?:{'|'.join([*_SCALES, *_WORDS])}|of)\b)"
+    rf"(?!-| (?:{'|'.join([*_SCALES, *_WORDS])}|of)\b| or )"
 )
 _LETTER = re.compile(
-    r"\(([A-Ja-j])\)|\[([A-J])\]|\b(?i:option|choice|letter|choose) ([A-J])\b"
-    r"|^\s*([A-J])(?=[.):,]|\s*$| [-(A-Z]| is\b| because\b)|\bis ([A-J])(?=[.):,]|\s*$)",
+    r"(?<!\) or )(?:\(([A-Ja-j])\)|\[([A-J])\]|\b(?i:option|choice|letter|choose) ([A-J])\b"
+    r"|^\s*([A-J])(?=[.):,]|\s*$| [-(A-Z]| is\b| because\b)|\bis ([A-J])(?=[.):,]|\s*$))"
+    r"(?!,? or \(?[A-J]\b)",
     re.MULTILINE,
 )
-_YES_OR_NO = re.compile(r"(?i)(?:^\W*|(?:,|\bis) (?=\w+(?:[.!]|$)))(yes|no(?! one)|true|false)\b")
+_YES_OR_NO = re.compile(
+    r"(?i)(?:^\W*|(?:,|\bis) (?=\w+(?:[.!]|$)))(yes|no(?! one)|true|false)\b(?! or )"
+)
 _STATED = re.compile(
     r"(?P<final>final.)?answer(?: to [^\n.:]{1,60}?)?"
     r"(?: (?:is|would be|will be)\b:?|(?P<label> ?[:=]))\s*",
@@ -48,8 +58,13 @@ _NOTATION: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(r"(?<=\d)(\\[dt]?frac)"), r" \1"),
     (re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{(\d+)\}"), r"\1/\2"),
     (re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}"), r"\1"),
-    (re.compile(r"\{,\}|(?<=\d)(?:\\,|[\u2009\u202f])(?=\d)"), ","),
-    (re.compile(r"(?<!\\)\\[ ,;]"), " "),
+    (re.compile(r"\{,\}"), ","),
+    (re.compile(r"(?<!\\)\\[ ,;]|[\u00a0\u2009\u202f]"), " "),
+    (  # 1 250 and 1'250, but not "2 500-ml bottles".
+        re.compile(r"(?<![\w.,/])\d{1,3}(?:[ '’]\d{3}){1,9}(?!\d|-[a-z])"),
+        lambda match: re.sub(r"\D", ",", match[0]),
+    ),
+    (re.compile(r"(?<=\d or )[a-z] ?= ?"), ""),  # x = 2 or x = 3
     (re.compile(r"(\d *(?:[cmk]m|ft|in|units)|\d +m)(?:\^?[23]|\^\{[23]\})(?!\d)"), r"\1"),
     (re.compile(r"\\[()\[\]!]|\\(?=[$%])|\\(?:left|right)\b|\*\*|`|\^\{?\\circ\}?"), ""),
     (re.compile(r"−|(?:\N{EN DASH}|\bnegative )(?=\d)"), "-"),
@@ -77,9 +92,11 @@ def final_answer(reply: str, like: str, cut_short: bool = False) -> str | None:
             continue
         if found := find(_first_sentence(rest)):
             return found
-    if find is _number and (numbers := list(map(_value, _NUMBER.finditer(text)))):
+    if find is _number and (numbers := list(_NUMBER.finditer(text))):
         # In a reply that was cut off, the last of several numbers is only a step on the way.
-        return None if cut_short and len(set(numbers)) > 1 else numbers[-1]
+        if cut_short and len(set(map(_value, numbers))) > 1:
+            return None
+        return _hedge(numbers[-1], _ALTERNATIVES) or _value(numbers[-1])
     if find is _letter and len({"".join(each).upper() for each in _LETTER.findall(text)}) > 1:
         return None
     if find is _phrase:
@@ -158,9 +175,18 @@ def _first_sentence(text: str) -> str:
 def _number(text: str) -> str | None:
     text = re.sub(r"^not \S+", "", text)
     clause = re.split(r", | because | since | \((?=[a-z])", text, maxsplit=1)[0]
-    if number := _NUMBER.search(clause.rpartition("=")[2]) or _NUMBER.search(text):
-        return _value(number)
+    if number := _NUMBER.search(text, clause.rfind("=") + 1, len(clause)) or _NUMBER.search(text):
+        return _hedge(number, _ALTERNATIVES) or _hedge(number, _RANGE_OR_LIST) or _value(number)
     return _spelled_value(spelled) if (spelled := _SPELLED.match(text.lower())) else None
+
+
+def _hedge(number: re.Match[str], pattern: str) -> str | None:
+    """The phrase in which `number` is only one of several, such as "5 or 6", if there is one."""
+    for phrase in re.finditer(pattern, number.string):
+        overlaps = phrase.start() < number.end() and number.start() < phrase.end()
+        if overlaps and len(set(map(_value, _NUMBER.finditer(phrase[0])))) > 1:
+            return canonical(phrase[0])
+    return None
 
 
 def _spelled_value(spelled: re.Match[str]) -> str:
