@@ -300,3 +300,8 @@ def test_a_requests_rules_for_ending_become_options():
     assert read({"temperature": 0.5, **ending}, engine="vllm").options == ending
     banning = read({"n_predict": 9, "ignore_eos": True, "min_tokens": 0}, engine="llama.cpp")
     assert (banning.options, list(banning.lost)) == ({"max_tokens": 9}, ["ignore_eos"])
+
+
+def test_a_negative_value_that_means_off_is_not_lost_in_a_move():
+    request = {"n_probs": 1, "top_n_sigma": -1, "adaptive_target": -0.5}
+    assert read(request, engine="ollama").lost == {}

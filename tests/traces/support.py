@@ -27,7 +27,7 @@ def go_on(trace, steps, forced=None, model=None):
         token, origin = (draw.token, "sampled") if forced is None else (forced, "forced")
         trace.append(logits, draw, token, 0.01, origin)
         state, forced = draw.accept(token), None
-        if grammar_ended(state) or (vocabulary and token in vocabulary.eos):
+        if grammar_ended(state.memories) or (vocabulary and token in vocabulary.eos):
             reason = "eos" if vocabulary.eos else "grammar"
             break
     segmenter = Segmenter(vocabulary)

@@ -13,7 +13,7 @@ from typing import Any
 from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError, whole_number
 from workbench.files.chats import CHAT_FIELDS, chat_in, without_reply
-from workbench.files.records import Record, items_of, read_records, unpacked
+from workbench.files.records import FileRecord, items_of, read_records, unpacked
 from workbench.files.text import scalar
 
 Split = Callable[[str], Sequence[Any]]
@@ -72,7 +72,7 @@ def load_log(
     return RequestLog(requests, "tokens" if encode else "words and marks")
 
 
-def _in_order(records: list[Record]) -> list[Record]:
+def _in_order(records: list[FileRecord]) -> list[FileRecord]:
     """Sorted by time, which is in a usual field, or is an ISO date in any."""
     first = records[0][1]
     dated = (name for name, value in first.items() if _date(value) and ":" in str(value))
@@ -124,7 +124,7 @@ def _chain(contents: Iterable[Hashable], ids: dict[tuple[int, Hashable], int]) -
     return blocks[1:]
 
 
-def _hashed(records: list[Record], stated: Any) -> list[LoggedRequest]:
+def _hashed(records: list[FileRecord], stated: Any) -> list[LoggedRequest]:
     """Blocks of one size: the stated one, or the power of two that fits the lengths."""
     parsed = []
     for place, fields in records:
@@ -153,7 +153,7 @@ def _hashed(records: list[Record], stated: Any) -> list[LoggedRequest]:
     return requests
 
 
-def _chats(records: list[Record], split: Split) -> list[LoggedRequest]:
+def _chats(records: list[FileRecord], split: Split) -> list[LoggedRequest]:
     """A block for each message."""
     ids: dict[tuple[int, Hashable], int] = {}
     size_of: dict[int, int] = {}
@@ -170,7 +170,7 @@ def _chats(records: list[Record], split: Split) -> list[LoggedRequest]:
     return requests
 
 
-def _texts(records: list[Record], split: Split) -> list[LoggedRequest]:
+def _texts(records: list[FileRecord], split: Split) -> list[LoggedRequest]:
     """A block for each stretch of tokens in which no two requests part and no prompt ends."""
     texts, prompt_ends, only_counts = [], [], True
     for place, fields in records:

@@ -9,7 +9,7 @@ from workbench.files.chats import CHAT_FIELDS, Chat, chat_in, chat_of, is_messag
 from workbench.files.records import (
     RECORD_SUFFIXES,
     TABLE_SUFFIXES,
-    Record,
+    FileRecord,
     items_of,
     read_records,
     suffix_of,
@@ -87,7 +87,7 @@ def _with_columns(
     return carrier
 
 
-def _records(path: PathLike, column: str | None) -> list[Record]:
+def _records(path: PathLike, column: str | None) -> list[FileRecord]:
     """A record for each prompt: a mapping under plain names, or the prompt itself."""
     if suffix_of(path) not in RECORD_SUFFIXES:
         lines = read_text(path).split("\n")
@@ -124,7 +124,7 @@ def _named(names: Iterable[str], column: str | None) -> list[str]:
     return next(filter(None, matches), [])
 
 
-def _prompt_column(records: list[Record], path: PathLike, column: str | None) -> str:
+def _prompt_column(records: list[FileRecord], path: PathLike, column: str | None) -> str:
     mappings = [record for _, record in records if isinstance(record, dict)]
     # A field that is blank throughout is no rival.
     names = list({name: None for fields in mappings for name in fields if fields[name]})

@@ -11,7 +11,7 @@ from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError
 from workbench.files.text import MAX_BYTES, fields_of, parse_json, plain_name, read_bytes, read_text
 
-Record = tuple[str, Any]  # Its place in the file, for errors, and its value.
+FileRecord = tuple[str, Any]  # Its place in the file, for errors, and its value.
 HeaderTest = Callable[[list[str]], object]
 
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -25,7 +25,7 @@ def suffix_of(path: PathLike) -> str:
     return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
-def read_records(path: PathLike, is_header: HeaderTest) -> list[Record]:
+def read_records(path: PathLike, is_header: HeaderTest) -> list[FileRecord]:
     """The rows of a table, the items of a JSON list or the lines of JSON Lines.
 
     `is_header` says whether a line's cells name a column that the caller wants.
@@ -38,7 +38,7 @@ def read_records(path: PathLike, is_header: HeaderTest) -> list[Record]:
     return _json_records(read_text(path), path)
 
 
-def items_of(values: list[Any], path: PathLike, word: str = "item") -> list[Record]:
+def items_of(values: list[Any], path: PathLike, word: str = "item") -> list[FileRecord]:
     """The records in one of a file's lists."""
     return [(f"{path}, {word} {number}", _plain(value)) for number, value in enumerate(values, 1)]
 
@@ -49,10 +49,10 @@ def unpacked(value: Any, place: str) -> Any:
     return parse_json(value, place) if is_list else value
 
 
-def _json_records(text: str, path: PathLike) -> list[Record]:
+def _json_records(text: str, path: PathLike) -> list[FileRecord]:
     # Not splitlines(): JSON strings may hold U+2028 and its kin unescaped.
     lines = {f"{path}, line {n}": x for n, x in enumerate(text.split("\n"), 1) if x.strip()}
-    records: list[Record] = []
+    records: list[FileRecord] = []
     try:
         for place, line in lines.items() if len(lines) > 1 else ():
             records.append((place, _plain(parse_json(line, place))))
@@ -90,7 +90,7 @@ def _parquet_rows(path: PathLike) -> list[Any]:
         raise WorkbenchError(f"{path} is not valid Parquet: {error}") from None
 
 
-def _table_rows(text: str, path: PathLike, is_header: HeaderTest) -> Iterator[Record]:
+def _table_rows(text: str, path: PathLike, is_header: HeaderTest) -> Iterator[FileRecord]:
     separator, titles = _find_header(text, path, is_header)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     body = io.StringIO(text.split("\n", titles)[-1])

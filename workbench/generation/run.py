@@ -269,7 +269,7 @@ class Run:
             return "stop"
         if self.last_token in self._model.eos_ids and not self.request.ignore_eos:
             return "eos"
-        if grammar_ended(self.state):
+        if grammar_ended(self.state.memories):
             return "grammar"
         if self.room > 0:
             return None

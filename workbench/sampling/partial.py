@@ -15,7 +15,7 @@ import numpy as np
 from workbench.sampling.candidates import Candidates
 from workbench.sampling.history import History
 from workbench.sampling.stage import Stage
-from workbench.sampling.stages.catalogue import STAGES, home
+from workbench.sampling.stages.catalogue import STAGES, built_in
 from workbench.sampling.unknown import Unknown, between
 
 MOST_TOKENS = 2**21  # No vocabulary is larger. It bounds the entropy where the size is not known.
@@ -165,7 +165,7 @@ class PartialCandidates:
         self, stage: Stage, history: History, memory: Any
     ) -> "Candidates | PartialCandidates":
         """What is left after a stage that is not `is_off`."""
-        name, values = home(stage) and stage.name, stage.arguments
+        name, values = stage.name if built_in(stage) else None, stage.arguments
         if name in PER_TOKEN:
             result = self._per_token(stage, history, memory)
         elif name in _BY_RANK:
@@ -316,18 +316,6 @@ def rank_of(candidates: Candidates | PartialCandidates, token: int) -> int:
         return candidates.rank_of(token)
     scores = candidates.scores
     return 1 + int(np.count_nonzero(scores > scores.dtype.type(candidates.logits_of(token))))
-
-
-def is_off(stage: Stage) -> bool:
-    """Whether a built-in stage is set to do nothing on any row."""
-    name, values = stage.name, stage.arguments
-    if home(stage) is None or name not in STAGES:
-        return False
-    settings = STAGES[name].settings
-    switches = list(settings)[: {"penalties": 3, "temperature": 2}.get(name, 1)]
-    if name in ("top_n_sigma", "adaptive_p") and values[switches[0]] < 0:
-        return True
-    return all(values[switch] == settings[switch].default for switch in switches)
 
 
 def _answers(low: np.ndarray, high: np.ndarray) -> np.ndarray:

@@ -14,9 +14,9 @@ from workbench.sampling.draw import Draw, State
 from workbench.sampling.engines.dialects import window_is_off
 from workbench.sampling.evidence import Evidence, SeenVocabulary
 from workbench.sampling.history import History
-from workbench.sampling.partial import NEVER_CUT, PER_TOKEN, PartialCandidates, is_off
+from workbench.sampling.partial import NEVER_CUT, PER_TOKEN, PartialCandidates
 from workbench.sampling.stage import Stage
-from workbench.sampling.stages.catalogue import home
+from workbench.sampling.stages.catalogue import built_in, is_off
 from workbench.sampling.unknown import Unknown, between
 
 # Moves the ceiling off the listed logits. Upwards, a tie with an unlisted token stays open.
@@ -114,7 +114,7 @@ class PartialDraw(Draw):
             return before
         partial = PartialCandidates.of(before)
         if isinstance(memories[index], Unknown) or not self._has_inputs(stage):
-            return partial.doubting(cuts=not home(stage) or stage.name not in NEVER_CUT)
+            return partial.doubting(cuts=not built_in(stage) or stage.name not in NEVER_CUT)
         if stage.name == "penalties" and self._lacks_zero(index):
             return _repeat_penalised(partial, stage, history)
         if isinstance(before, Candidates):
@@ -141,7 +141,7 @@ class PartialDraw(Draw):
         history, values = self.state.history, stage.arguments
         if not self._served:
             return True
-        if home(stage) is None or isinstance(stage, Constraint) or values.get("mirostat") == 1:
+        if not built_in(stage) or isinstance(stage, Constraint) or values.get("mirostat") == 1:
             return False
         if not isinstance(vocabulary := history.vocabulary, SeenVocabulary):
             return True  # The caller gave the history.

@@ -28,8 +28,8 @@ class Sampler(Shown):
     a setting left out is off. `engine` takes that engine's order and formulas, and refuses what it
     lacks. `order` lists stage names, or stages, to run in place of the usual order.
 
-    `stages` is the chain, `controls` its adjustable values, and `sources` where each setting
-    came from.
+    `stages` is the chain, `running` the same without the settings that the engine disregards,
+    `controls` its adjustable values, and `sources` where each setting came from.
     """
 
     def __init__(
@@ -60,14 +60,8 @@ class Sampler(Shown):
         }
         self.sources = dict.fromkeys(self._settings, "explicit")
         self._left_out: dict[str, str] = {}
-        self._skipped = {
-            name: shortcut.reason
-            for shortcut in dialect.shortcuts
-            if shortcut.applies(self._named)
-            for name in shortcut.ignores
-            if self._named.get(name, SETTINGS[name].default) != SETTINGS[name].default
-        }
-        self._running = tuple(
+        self._skipped = dialect.disregarded(self._named)
+        self.running = tuple(
             stage(**{name: None for name in stage.given if name in self._skipped})
             if self._skipped and isinstance(self._entries[index], str)
             else stage
@@ -92,21 +86,21 @@ class Sampler(Shown):
         preset = getattr(preset, "sampler", preset)
         if not isinstance(preset, Sampler | None):
             raise WorkbenchError(f"preset cannot be {preset!r}. Pass what wb.load_preset returns.")
-        config, base = model.generation_config or {}, preset or cls(engine)
         skips = getattr(model, "skips_thinking", False)
         think = not skips if think is None else truth("think", think)
-        layers = defaults.model_layers(config, model.model_type or "", think)
+        config, base = model.generation_config or {}, preset or cls(engine)
         # A preset also holds the defaults of its engine, which rank below the model's.
         label = f"{base.engine} default"
         implied = {k: v for k, v in base.settings.items() if base.sources[k] == label}
         base = base.replace(**dict.fromkeys(implied)).with_engine(engine or base.engine)
-        values, sources, left_out = defaults.resolve(
-            engine_named(base.engine),
-            base.order,
-            settings,
-            base.settings,
-            [*layers, (label, implied)],
-        )
+        layers = {
+            "explicit": {k: v for k, v in settings.items() if v is not None},
+            "preset": base.settings,
+            "generation_config.json": defaults.from_generation_config(config),
+            **defaults.profile(model.model_type or "", think),
+            label: implied,
+        }
+        values, sources, left_out = defaults.resolve(engine_named(base.engine), base.order, layers)
         for name, source in base.sources.items():
             if sources.get(name) == "preset" and source.startswith("implied by"):
                 sources[name] = f"preset, {source}"
@@ -122,11 +116,6 @@ class Sampler(Shown):
     def ignored(self) -> dict[str, str]:
         """Settings that the engine disregards here, and defaults that it cannot take, with why."""
         return {k: v for k, v in self._left_out.items() if k not in self._named} | self._skipped
-
-    @property
-    def running(self) -> tuple[Stage, ...]:
-        """`stages` as they run: without the settings that the engine disregards."""
-        return self._running
 
     @property
     def stateful(self) -> bool:
@@ -180,14 +169,14 @@ class Sampler(Shown):
     ) -> State:
         """The state before the next token. Mirostat and adaptive-p start afresh here."""
         history = History.of(prompt, generated, vocabulary)
-        memories = [s.init(history, **s.arguments) if s.init else None for s in self._running]
+        memories = [s.init(history, **s.arguments) if s.init else None for s in self.running]
         return State(history, tuple(memories))
 
     def step(self, logits: Any, state: State, seed: int) -> Draw:
         """Run the chain once. Go on with the draw's `accept()`."""
         if isinstance(logits, Evidence):
-            return PartialDraw(self._running, logits, state, signed_seed(seed), self._skipped)
-        return Draw(self._running, Candidates.of(logits), state, signed_seed(seed), self._skipped)
+            return PartialDraw(self.running, logits, state, signed_seed(seed), self._skipped)
+        return Draw(self.running, Candidates.of(logits), state, signed_seed(seed), self._skipped)
 
     def replace(self, **settings: Any) -> "Sampler":
         """A copy with other values, for any stage's settings. None unsets one."""
@@ -280,15 +269,15 @@ class Sampler(Shown):
 
     def to_json(self) -> dict[str, Any]:
         """A description in plain JSON values, which `from_json` reads."""
-        return serialization.describe(
-            self.engine, self.order, self._named, self.sources, self._left_out
-        )
+        parts = {"engine": self.engine, "settings": self._named, "sources": self.sources}
+        left_out = {"left_out": self._left_out} if self._left_out else {}
+        return serialization.describe(self.order, **parts, **left_out)
 
     @classmethod
     def from_json(cls, description: Mapping[str, Any]) -> "Sampler":
         """The sampler that `to_json` described. A user's stage comes back unable to run."""
-        engine, order, settings, sources, left_out = serialization.rebuild(description)
-        return cls(engine, order=order, **settings).with_sources(sources, left_out)
+        arguments, sources, left_out = serialization.rebuild(description)
+        return cls(**arguments).with_sources(sources, left_out)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sampler) and self._identity == other._identity

@@ -1,72 +1,43 @@
 """Samplers as JSON values. Reading one never runs code that the file names."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from workbench.errors import WorkbenchError
-from workbench.sampling.engines.ordering import Order
 from workbench.sampling.stage import Setting, Stage
-from workbench.sampling.stages.catalogue import built_in, home
+from workbench.sampling.stages.catalogue import BUILT_IN, built_in
 
 VERSION = 2
-# The engines that format 1 knew by another name.
-_RENAMED = {"ollama": "ollama-mlx"}
 
 
-def describe(
-    engine: str | None,
-    order: Order | None,
-    settings: Mapping[str, Any],
-    sources: Mapping[str, str],
-    left_out: Mapping[str, str],
-) -> dict[str, Any]:
-    """The parts of a sampler as JSON values."""
-    return {
-        "version": VERSION,
-        "engine": engine,
-        "order": None
-        if order is None
-        else [e if isinstance(e, str) else _describe_stage(e) for e in order],
-        "settings": _plain(settings),
-        "sources": dict(sources),
-        **({"left_out": dict(left_out)} if left_out else {}),
-    }
+def describe(order: Iterable[str | Stage] | None, **parts: Any) -> dict[str, Any]:
+    """A sampler's order, engine, settings and their sources as JSON values."""
+    listed = [e if isinstance(e, str) else _describe_stage(e) for e in order or ()]
+    return {"version": VERSION, "order": None if order is None else listed, **_plain(parts)}
 
 
-def rebuild(
-    description: Mapping[str, Any],
-) -> tuple[str | None, Order | None, dict[str, Any], dict[str, str], dict[str, str]]:
-    """The inverse of `describe`."""
+def rebuild(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str], dict[str, str]]:
+    """The arguments of the sampler that was described, its sources, and what it left out."""
     try:
-        if description["version"] == 1:
-            description = _from_format_1(description)
-        if description["version"] != VERSION:
+        if saved["version"] not in (1, VERSION):
             raise WorkbenchError(
-                f"This sampler was saved in format {description['version']!r}, and this version "
+                f"This sampler was saved in format {saved['version']!r}, and this version "
                 f"of the workbench reads format {VERSION}. Upgrade mlx-workbench."
             )
-        order = description["order"]
-        if order is not None:
-            order = tuple(e if isinstance(e, str) else _rebuild_stage(e) for e in order)
-        labels = {**description["sources"]}, {**description.get("left_out", {})}
-        return description["engine"], order, {**description["settings"]}, *labels
+        engine, order, sources = saved["engine"], saved["order"], {**saved["sources"]}
+        if (saved["version"], engine) == (1, "ollama"):  # Format 1 meant the MLX runner by it.
+            engine = "ollama-mlx"
+            sources |= {k: f"{engine} default" for k in sources if sources[k] == "ollama default"}
+        order = order and [e if isinstance(e, str) else _rebuild_stage(e) for e in order]
+        arguments = dict(engine=engine, order=order, **saved["settings"])
+        return arguments, sources, {**saved.get("left_out", {})}
     except WorkbenchError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise WorkbenchError(
             f"This does not describe a sampler ({error!r}). Pass what Sampler.to_json gave."
         ) from None
-
-
-def _from_format_1(description: Mapping[str, Any]) -> dict[str, Any]:
-    was = description["engine"]
-    engine = _RENAMED.get(was, was)
-    sources = {
-        name: f"{engine} default" if source == f"{was} default" else source
-        for name, source in description["sources"].items()
-    }
-    return {**description, "version": 2, "engine": engine, "sources": sources}
 
 
 def is_placeholder(stage: Stage) -> bool:
@@ -96,7 +67,7 @@ def _range(setting: Setting) -> list[Any]:
 
 
 def _describe_stage(stage: Stage) -> dict[str, Any]:
-    usual = built_in(home(stage) or "", stage.name)
+    usual = BUILT_IN[stage.name] if built_in(stage) else None
     ranges = {  # An engine's own, such as Ollama's for a repeat penalty of 0.
         name: _range(setting)
         for name, setting in stage.settings.items()
@@ -104,7 +75,7 @@ def _describe_stage(stage: Stage) -> dict[str, Any]:
     }
     return {
         "name": stage.name,
-        "module": home(stage),
+        "module": usual and usual.function.__module__.rpartition(".")[2],
         "given": _plain(stage.given),
         "defaults": _plain({name: setting.default for name, setting in stage.settings.items()}),
         "options": _plain(stage.options),
@@ -113,7 +84,7 @@ def _describe_stage(stage: Stage) -> dict[str, Any]:
 
 
 def _rebuild_stage(saved: Mapping[str, Any]) -> Stage:
-    stage = built_in(saved["module"], saved["name"])
+    stage = BUILT_IN.get(saved["name"]) if saved["module"] else None
     if stage is None:
         settings = {name: Setting(value, name=name) for name, value in saved["defaults"].items()}
         return Stage(

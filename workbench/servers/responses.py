@@ -20,9 +20,8 @@ from workbench.errors import WorkbenchError, whole_number
 from workbench.files.presets.loading import parse_preset
 from workbench.files.text import parse_json, read_text
 from workbench.sampling.evidence import Listed, SeenVocabulary, Served
-from workbench.sampling.partial import is_off
 from workbench.sampling.sampler import Sampler
-from workbench.sampling.stages.catalogue import SETTINGS
+from workbench.sampling.stages.catalogue import SETTINGS, is_off
 from workbench.traces.storage import container
 from workbench.traces.storage.logit_storage import MEMORY_BUDGET
 from workbench.traces.trace import Trace

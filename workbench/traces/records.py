@@ -13,7 +13,7 @@ from workbench.sampling.constraints.constraint import Constraint
 from workbench.sampling.draw import Draw, State
 from workbench.sampling.evidence import Evidence
 from workbench.sampling.sampler import Sampler
-from workbench.sampling.stages.catalogue import home
+from workbench.sampling.stages.catalogue import built_in
 from workbench.sampling.unknown import Unknown
 from workbench.sampling.vocabulary import Vocabulary
 from workbench.traces.steering import Mixed, TakenBack
@@ -61,7 +61,7 @@ def checksum_of(draw: Draw) -> int | None:
     """A checksum of all that users' own stages returned; None if there are none."""
     crc = None
     for stage, after in zip(draw.stages, draw.path[1:], strict=True):
-        if home(stage) is None:
+        if not built_in(stage):
             crc = zlib.crc32(after.logits.data, zlib.crc32(after.ids.data, crc or 0))
     return crc
 

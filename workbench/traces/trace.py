@@ -55,7 +55,7 @@ class Trace(Recording, Shown):
         taken_back: tuple[TakenBack, ...] = (),
     ) -> None:
         """Add the step at which `sampler` made `draw` from `logits`, and `token` was written."""
-        if origin == "forced" and grammar_broken(draw.accept(token)):
+        if origin == "forced" and grammar_broken(draw.accept(token).memories):
             raise WorkbenchError(
                 f"The grammar forbids {self.log.label(token)!r} at step {len(self)}. "
                 "Choose a token that it allows."
@@ -112,7 +112,7 @@ class Trace(Recording, Shown):
                 f"The state of {self.sampler!r} depends on logits that this trace did not keep. "
                 "Go on from a trace saved without top=, or with a sampler that has no memory."
             )
-        if grammar_broken(state):
+        if grammar_broken(state.memories):
             raise WorkbenchError(
                 f"The text so far, ending {self.text[-40:]!r}, does not fit the grammar. "
                 "Go on from an earlier step, or without the grammar."

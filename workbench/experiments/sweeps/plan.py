@@ -23,7 +23,7 @@ from workbench.models.model import Model
 from workbench.models.text.prompts import Prompt
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.stage import Stage
-from workbench.sampling.stages.catalogue import built_in, home
+from workbench.sampling.stages.catalogue import built_in
 
 Probe = Mapping[str, Sequence[float]]  # By text, what the stages did at each step.
 
@@ -62,7 +62,7 @@ class Variant:
     @cached_property
     def own_stages(self) -> list[Stage]:
         stages = [entry for entry in self.sampler.order or () if isinstance(entry, Stage)]
-        return [s for s in stages if _code(s) != _code(built_in(home(s) or "", s.name))]
+        return [s for s in stages if not built_in(s)]
 
     @property
     def own_code(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -254,8 +254,8 @@ def several(what: str, given: Any) -> list[Any]:
     return items
 
 
-def _code(stage: Stage | None) -> tuple[object, ...]:
-    return (stage.function, stage.init, stage.accept) if stage else ()
+def _code(stage: Stage) -> tuple[object, ...]:
+    return stage.function, stage.init, stage.accept
 
 
 def _unsaved_rule(_: object) -> Any:

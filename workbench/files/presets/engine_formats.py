@@ -1,6 +1,5 @@
 """Presets in an engine's own words: generation_config.json, Ollama, llama.cpp and OpenAI's."""
 
-import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -13,9 +12,7 @@ from workbench.sampling.engines.defaults import (
     unsupported_in_config,
 )
 from workbench.sampling.engines.dialects import ENGINES
-from workbench.sampling.stages.catalogue import SETTINGS
 
-OUR_NAMES = {name: name for name in SETTINGS} | {"repetition_penalty": "repeat_penalty"}
 _BIAS_FIELDS = ("suppress_tokens", "bad_words_ids", "sequence_bias")
 # llama.cpp's stages by letter and by each name that it accepts; None where it has dropped one.
 _LLAMA_CPP_STAGES = {
@@ -23,29 +20,20 @@ _LLAMA_CPP_STAGES = {
     "d": "dry",
     "s": "top_n_sigma",
     "k": "top_k",
-    "y": "typical",
-    "p": "top_p",
     "m": "min_p",
     "x": "xtc",
-    "t": "temperature",
     "a": "adaptive_p",
-    "typ_p": "typical",
-    "typical_p": "typical",
-    "typ": "typical",
-    "temp": "temperature",
-    "nucleus": "top_p",
-    "f": None,
-    "tfs": None,
-    "tfs_z": None,
+    **dict.fromkeys(("y", "typ", "typ_p", "typical_p"), "typical"),
+    **dict.fromkeys(("p", "nucleus"), "top_p"),
+    **dict.fromkeys(("t", "temp"), "temperature"),
+    **dict.fromkeys(("f", "tfs", "tfs_z"), None),
 }
 
 
 def read_generation_config(builder: PresetBuilder, engine: str | None) -> Preset:
     """transformers is greedy without do_sample, and takes the top 50 without top_k."""
-    biases = {key: builder.unread.get(key) for key in _BIAS_FIELDS}
+    biases = {key: builder.take(key, "as logit_bias") for key in _BIAS_FIELDS}
     builder.settings |= from_generation_config(biases)
-    for key in _BIAS_FIELDS:
-        builder.take(key, "as logit_bias")
     for key, reason in unsupported_in_config(biases).items():
         builder.skip(key, reason, matters=True)
     builder.apply(CONFIG_FIELDS)
@@ -55,16 +43,16 @@ def read_generation_config(builder: PresetBuilder, engine: str | None) -> Preset
 
 def read_ollama(builder: PresetBuilder, engine: str | None) -> Preset:
     """A Modelfile's parameters, or the `options` of a request."""
-    builder.apply(OUR_NAMES)
+    builder.apply()
     own = engine if engine in ENGINES and engine.startswith("ollama") else "ollama"
-    builder.imply(ENGINES[own].defaults, f"{own} default")
+    builder.imply_engine(own)
     return builder.finish("Ollama", engine or own)
 
 
 def read_llama_cpp(builder: PresetBuilder, engine: str | None) -> Preset:
     """A request to its server, or its command line."""
-    read_request(builder)
-    builder.imply(ENGINES["llama.cpp"].defaults, "llama.cpp default")
+    builder.apply()
+    builder.imply_engine("llama.cpp")
     if "penalties" in builder.active():
         builder.imply({"repeat_last_n": 64}, "llama.cpp default")
     if engine in (None, "llama.cpp"):
@@ -74,15 +62,15 @@ def read_llama_cpp(builder: PresetBuilder, engine: str | None) -> Preset:
 
 def read_mlx_lm(builder: PresetBuilder, engine: str | None) -> Preset:
     """The command line of its server, generator or chat."""
-    builder.apply(OUR_NAMES)
-    builder.imply(ENGINES["mlx-lm"].defaults, "mlx-lm default")
+    builder.apply()
+    builder.imply_engine("mlx-lm")
     return builder.finish("mlx-lm", engine or "mlx-lm")
 
 
 def read_openai(builder: PresetBuilder, engine: str | None) -> Preset:
     """A request that any server accepts, and that each one runs in its own way."""
     if engine is None:
-        read_request(builder)
+        builder.apply()
         need_engine(builder, "request", ENGINES)
         builder.imply({"temperature": 1.0}, "implied by the OpenAI API")
         return builder.finish("OpenAI-style request", None)
@@ -91,7 +79,7 @@ def read_openai(builder: PresetBuilder, engine: str | None) -> Preset:
     if engine == "tgi":
         defaults |= _as_tgi_translates(builder)
     builder.apply({theirs: ours for ours, theirs in dialect.native_names.items()})
-    read_request(builder)
+    builder.apply()
     if "temperature" in builder.settings and engine == "transformers":
         del defaults["do_sample"]
     builder.imply(defaults, f"{engine} default")
@@ -126,29 +114,6 @@ def order_of_llama_cpp(builder: PresetBuilder) -> None:
         listed = list(dict.fromkeys(listed))
     last = ["mirostat", *["adaptive_p"] * ("adaptive_p" in listed)]
     builder.order = ["logit_bias", *(name for name in listed if name not in last), *last]
-
-
-def read_request(builder: PresetBuilder) -> None:
-    """Apply the fields that go by our own names, and a bias in any server's layout."""
-    if "logit_bias" in builder.unread:
-        builder.set("logit_bias", "logit_bias", bias_of(builder.unread["logit_bias"]))
-    builder.apply(OUR_NAMES)
-
-
-def bias_of(entries: Any) -> dict[int | str, Any]:
-    """A mapping or a list of pairs, by token id or text, in which `false` bans a token."""
-    try:
-        pairs = entries.items() if isinstance(entries, dict) else entries
-        bias = {token: -math.inf if offset is False else offset for token, offset in pairs}
-    except (TypeError, ValueError):
-        raise WorkbenchError(
-            f"logit_bias cannot be {entries!r:.60}. Give token ids or texts, each with an offset."
-        ) from None
-    # In a list a string is always text, and a sampler would take this one for an id.
-    digits = [key for key in bias if isinstance(key, str) and key.isdecimal()]
-    if digits and isinstance(entries, list):
-        raise WorkbenchError(f"logit_bias names the text {digits[0]!r}. Give its token ids.")
-    return bias
 
 
 def _as_tgi_translates(builder: PresetBuilder) -> dict[str, Any]:

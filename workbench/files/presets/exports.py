@@ -1,14 +1,13 @@
 """A sampler in another engine's words, with what the move loses."""
 
-from __future__ import annotations
-
 import json
 import math
 import shlex
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from workbench.atomic import PathLike, write_text
 from workbench.display import Shown
@@ -19,16 +18,20 @@ from workbench.sampling.engines.defaults import in_terms_of
 from workbench.sampling.engines.dialects import ENGINES, Engine, window_is_off
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.stage import keywords
-from workbench.sampling.stages.catalogue import SETTINGS, home, stages
-
-if TYPE_CHECKING:
-    import numpy as np
+from workbench.sampling.stages.catalogue import (
+    PENALTIES,
+    SETTINGS,
+    built_in,
+    non_default,
+    stages,
+    turns_on,
+)
 
 Settings = dict[str, Any]
-_PENALTIES = ("repeat_penalty", "presence_penalty", "frequency_penalty")
 _LLAMA_CPP_ORDER = [n for n in ENGINES["llama.cpp"].stages if n not in ("logit_bias", "mirostat")]
 # A window of -1 is everything, off or an error, by engine and version. A number is always itself.
 WHOLE_HISTORY = 131_072
+OPENAI_FIELDS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias")
 
 
 @dataclass(frozen=True)
@@ -61,27 +64,28 @@ def export_preset(
         raise WorkbenchError(
             f"Cannot export {sampler!r:.60}. Pass a wb.Sampler, such as a preset's .sampler."
         )
-    target = _TARGETS[one_of("format", format, FORMATS)]
-    row = ENGINES[one_of("engine", engine or target.engine, ENGINES)]
-    if format != "openai" and not str(row.name).startswith(target.engine):
-        raise WorkbenchError(f"The {format} format is for {target.engine}. Leave engine out.")
+    usual, write = FORMATS[one_of("format", format, FORMATS)]
+    row = ENGINES[one_of("engine", engine or usual, ENGINES)]
+    if format != "openai" and not str(row.name).startswith(usual):
+        raise WorkbenchError(f"The {format} format is for {usual}. Leave engine out.")
     # The OpenAI API spells greedy decoding as temperature 0, whichever engine serves it.
-    settings, order, dropped = translate(sampler, row, spelling=ENGINES[target.engine])
-    for name in [name for name in settings if not target.can_say(name)]:
+    settings, order, dropped = translate(sampler, row, spelling=ENGINES[usual])
+    unsaid = {"openai": SETTINGS.keys() - OPENAI_FIELDS, "llama.cpp": {"min_keep"}}.get(format, ())
+    for name in [name for name in settings if name in unsaid]:
         if settings.pop(name) != SETTINGS[name].default:
             dropped[name] = f"the {format} format has no field for it"
     if format == "llama.cpp" and settings.pop("logit_bias", None):
         dropped["logit_bias"] = "llama-server ignores --logit-bias, so send it in each request"
     if _in_effect(sampler)[0].get("repeat_last_n") == -1:
         dropped.pop("repeat_last_n", None)
-    text = target.write(settings, order)
+    text = write(settings, order)
     # Read back, so that `sampler` is what the text says. The mlx-lm text is Python.
     moved = (
         Sampler(row.name, **settings)
         if format == "mlx-lm"
         else parse_preset(text, format, row.name).sampler
     )
-    dropped |= {k: why for k, why in moved.ignored.items() if k in _PENALTIES}
+    dropped |= {k: why for k, why in moved.ignored.items() if k in PENALTIES}
     if runs := _other_order(order, moved):
         dropped["order"] = f"{row.name} runs {' → '.join(runs)}"
     if path is not None:
@@ -109,7 +113,7 @@ def translate(
             dropped[name] = f"{row.name} takes token ids in it, not text"
         elif name in row.settings:
             settings[name] = value
-    if all(settings.get(name) in (None, SETTINGS[name].default) for name in _PENALTIES):
+    if not turns_on(settings, "penalties"):
         settings.pop("repeat_last_n", None)
     if settings.get("dry_multiplier"):
         settings.setdefault("dry_penalty_last_n", -1)
@@ -131,18 +135,17 @@ def _in_effect(sampler: Sampler) -> tuple[Settings, list[str], dict[str, str]]:
     order: list[str] = []
     dropped: dict[str, str] = {}
     for stage in sampler.stages:
-        values = {
-            name: value
-            for name, value in stage.values.items()
-            if name in SETTINGS and value != SETTINGS[name].default and name not in sampler.ignored
-        }
-        if home(stage) is None or not hasattr(stages, stage.name):
+        values = {k: v for k, v in non_default(stage.values).items() if k not in sampler.ignored}
+        if not (built_in(stage) and hasattr(stages, stage.name)):
             dropped[stage.name] = "no engine has this stage"
         elif values and stage.name in order:
             dropped[stage.name] = "only the first stage of this name is kept"
         elif values:
-            if stage.name == "penalties":
-                values = _with_plain_window(values, stage.options)
+            if stage.name == "penalties":  # From here on, a window of -1 is everything.
+                window = values.get("repeat_last_n", -1)
+                values["repeat_last_n"] = window or -1
+                if window_is_off(window, stage.options):
+                    continue
             if stage.options.get("zero_is_off") and values.get("top_p") == 0:
                 continue
             settings |= values
@@ -159,12 +162,6 @@ def _other_order(order: list[str], moved: Sampler) -> list[str]:
     if "dynatemp_range" not in settings:
         harmless.append({"top_k", "temperature"})
     return runs if any(pair not in harmless for pair in swapped) else []
-
-
-def _with_plain_window(values: Settings, options: Any) -> Settings:
-    """Penalties with a window in which -1 is everything; nothing if the window turns them off."""
-    window = values.get("repeat_last_n", -1)
-    return {} if window_is_off(window, options) else values | {"repeat_last_n": window or -1}
 
 
 def _modelfile(settings: Settings, order: list[str]) -> str:
@@ -189,21 +186,21 @@ def _llama_cpp(settings: Settings, order: list[str]) -> str:
 
 
 def _generation_config(settings: Settings, order: list[str]) -> str:
-    bias = settings.get("logit_bias", {})
-    fields = _native(ENGINES["transformers"], settings, "logit_bias") | {
+    engine, bias = ENGINES["transformers"], settings.get("logit_bias", {})
+    # transformers refuses to save sampling fields beside do_sample=False.
+    skipped = engine.shortcut.ignores if engine.shortcut and not settings["do_sample"] else ()
+    fields = _native(engine, settings, "logit_bias", *skipped) | {
         "suppress_tokens": [token for token, offset in bias.items() if offset == -math.inf],
         "sequence_bias": [
             [[token], offset] for token, offset in bias.items() if offset > -math.inf
         ],
     }
-    if fields["do_sample"] is False:  # transformers refuses to save sampling fields beside it.
-        fields = {k: v for k, v in fields.items() if k not in _GREEDY_SKIPS}
     return json.dumps({k: v for k, v in fields.items() if v != []}, indent=2) + "\n"
 
 
 def _mlx_lm(settings: Settings, order: list[str]) -> str:
-    processors = {k: v for k, v in settings.items() if k in (*_PENALTIES, "logit_bias")}
-    for name in processors.keys() & set(_PENALTIES):
+    processors = {k: v for k, v in settings.items() if k in (*PENALTIES, "logit_bias")}
+    for name in processors.keys() & set(PENALTIES):
         kind = name.replace("repeat", "repetition").removesuffix("_penalty")
         processors[f"{kind}_context_size"] = settings["repeat_last_n"]
     row = ENGINES["mlx-lm"]
@@ -231,19 +228,11 @@ def _native(row: Engine, settings: Settings, *leave_out: str) -> Settings:
     return {row.native_names.get(k, k): v for k, v in settings.items() if k not in leave_out}
 
 
-class _Target(NamedTuple):
-    engine: str
-    write: Callable[[Settings, list[str]], str]
-    can_say: Callable[[str], bool] = lambda name: True
-
-
-_GREEDY_SKIPS = ENGINES["transformers"].shortcuts[0].ignores
-OPENAI_FIELDS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias")
-_TARGETS = {
-    "modelfile": _Target("ollama", _modelfile),
-    "llama.cpp": _Target("llama.cpp", _llama_cpp, lambda name: name != "min_keep"),
-    "generation_config": _Target("transformers", _generation_config),
-    "mlx-lm": _Target("mlx-lm", _mlx_lm),
-    "openai": _Target("vllm", _openai, OPENAI_FIELDS.__contains__),
+# Each format's engine and writer.
+FORMATS = {
+    "modelfile": ("ollama", _modelfile),
+    "llama.cpp": ("llama.cpp", _llama_cpp),
+    "generation_config": ("transformers", _generation_config),
+    "mlx-lm": ("mlx-lm", _mlx_lm),
+    "openai": ("vllm", _openai),
 }
-FORMATS = tuple(_TARGETS)

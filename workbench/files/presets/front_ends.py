@@ -4,13 +4,8 @@ import re
 from typing import Any
 
 from workbench.errors import WorkbenchError, one_of
-from workbench.files.presets.engine_formats import (
-    OUR_NAMES,
-    bias_of,
-    need_engine,
-    order_of_llama_cpp,
-)
-from workbench.files.presets.preset import Preset, PresetBuilder
+from workbench.files.presets.engine_formats import need_engine, order_of_llama_cpp
+from workbench.files.presets.preset import OUR_NAMES, Preset, PresetBuilder
 from workbench.files.text import parse_json
 from workbench.sampling.engines.dialects import ENGINES
 from workbench.sampling.stage import Stage
@@ -91,7 +86,10 @@ def read_sillytavern(builder: PresetBuilder, engine: str | None) -> Preset:
     builder.skip("max_length", "the size of the context, not a sampling setting")
     for key, usual in _TAVERN_ORDERS.items():
         if isinstance(listed := builder.unread.get(key), list):
-            builder.unread[key] = _completed(listed, usual)
+            builder.unread[key] = order = list(listed)
+            for index, name in enumerate(usual):
+                if name not in order:
+                    order.insert(index, name)
     if engine != "llama.cpp":
         _adaptive_p_off_at_zero(builder)
     _read_settings(builder)
@@ -108,19 +106,11 @@ def read_sillytavern(builder: PresetBuilder, engine: str | None) -> Preset:
     elif back_end == "llama.cpp":
         order_of_llama_cpp(builder)
     if back_end in ENGINES:
-        builder.imply(ENGINES[back_end].defaults, f"{back_end} default")
+        builder.imply_engine(back_end)
     return builder.finish("SillyTavern", back_end if back_end in ENGINES else None)
 
 
-def _completed(listed: list[str], usual: tuple[str, ...]) -> list[str]:
-    order = list(listed)
-    for index, name in enumerate(usual):
-        if name not in order:
-            order.insert(index, name)
-    return order
-
-
-def _tavern_bias(entries: Any) -> dict[int | str, Any]:
+def _tavern_bias(entries: Any) -> list[tuple[Any, Any]]:
     """An entry's text is `[ids]`, `{verbatim text}`, or a word that follows a space."""
     pairs = []
     try:
@@ -135,7 +125,7 @@ def _tavern_bias(entries: Any) -> dict[int | str, Any]:
         raise WorkbenchError(
             f"logit_bias cannot be {entries!r:.60}. Give each entry a text and a value."
         ) from None
-    return bias_of(pairs)
+    return pairs
 
 
 def _adaptive_p_off_at_zero(builder: PresetBuilder) -> None:

@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.files.presets.engine_formats import read_request
 from workbench.files.presets.preset import Preset, PresetBuilder
 from workbench.files.text import fields_of
 from workbench.sampling.stages.catalogue import SETTINGS
@@ -49,7 +48,7 @@ def lm_studio_fields(file: dict[str, Any]) -> dict[str, Any]:
 
 def read_lm_studio(builder: PresetBuilder, engine: str | None) -> Preset:
     """LM Studio runs a GGUF model on llama.cpp, with defaults of its own."""
-    read_request(builder)
+    builder.apply()
     builder.imply(_DEFAULTS, "implied by LM Studio")
     return builder.finish("LM Studio", engine or "llama.cpp")
 

@@ -1,7 +1,6 @@
 """A preset: the sampler that a file asks for, and an account of each of its fields."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -10,16 +9,17 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from workbench.display import Shown
 from workbench.errors import WorkbenchError, truth, whole_number
 from workbench.sampling.engines.defaults import LAYERED, in_terms_of
-from workbench.sampling.engines.dialects import Engine, engine_named
+from workbench.sampling.engines.dialects import ENGINES, Engine, engine_named
 from workbench.sampling.engines.ordering import unplaced
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.stage import Setting, Stage
-from workbench.sampling.stages.catalogue import SETTINGS, STAGES
+from workbench.sampling.stages.catalogue import SETTINGS, STAGES, turns_on
 from workbench.sampling.token_settings import parse_ids
 
 if TYPE_CHECKING:
     import pandas as pd
 
+OUR_NAMES = {name: name for name in SETTINGS} | {"repetition_penalty": "repeat_penalty"}
 OPTION_OF_FIELD = {
     **dict.fromkeys(("max_tokens", "max_new_tokens", "max_completion_tokens"), "max_tokens"),
     **dict.fromkeys(("n_predict", "num_predict", "genamt"), "max_tokens"),
@@ -72,7 +72,7 @@ class Preset(Shown):
         """The unsupported fields that could change the text, each with the reason."""
         return {entry.name: entry.note for entry in self.fields if entry.matters}
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self) -> "pd.DataFrame":
         """A row for each field of the file, and for each default that it implies."""
         import pandas as pd
 
@@ -109,6 +109,8 @@ class PresetBuilder:
         """Give a setting a value that the field `key` stands for."""
         if setting == "top_k" and isinstance(value, int | float):
             value = max(value, 0)  # Engines write -1 for off.
+        elif setting == "logit_bias":
+            value = _bias(value)
         if setting in self._origin and value != self.settings[setting]:
             raise WorkbenchError(f"{self._origin[setting]} and {key} disagree. Keep one of them.")
         self.settings[setting] = value = SETTINGS[setting].check(value)
@@ -116,7 +118,7 @@ class PresetBuilder:
         same = (key, self.stated.get(key)) == (setting, value)
         self.take(key, note or ("" if same else f"as {setting}={value!r:.60}"))
 
-    def apply(self, names: Mapping[str, str]) -> None:
+    def apply(self, names: Mapping[str, str] = OUR_NAMES) -> None:
         """Set whichever of these fields are there, each to the setting that it maps to."""
         for key in [key for key in self.unread if key in names]:
             self.set(key, names[key], self.unread[key])
@@ -128,15 +130,13 @@ class PresetBuilder:
                 self.settings[setting], self._sources[setting] = value, source
                 self._report[setting] = Field(setting, value, "defaulted", source)
 
+    def imply_engine(self, engine: str) -> None:
+        """Fill in what the file leaves to this engine."""
+        self.imply(ENGINES[engine].defaults, f"{engine} default")
+
     def active(self) -> list[str]:
         """The stages that the settings so far turn on."""
-        return [name for name in unplaced(engine_named(None), (), self.settings) if self._on(name)]
-
-    def _on(self, stage: str) -> bool:
-        # Tuning such as a window or a threshold does nothing while the switch is off.
-        switches = {"penalties": 3, "temperature": 2}.get(stage, 1)
-        declared = list(STAGES[stage].settings.items())[:switches]
-        return any(self.settings.get(name, s.default) != s.default for name, s in declared)
+        return [name for name in STAGES if turns_on(self.settings, name)]
 
     def finish(self, format: str, engine: str | None) -> Preset:
         """Fit the settings to the engine, and account for every field that is left."""
@@ -156,21 +156,17 @@ class PresetBuilder:
 
     def _fitted(self, dialect: Engine) -> dict[str, Any]:
         """The settings that run. Those of a stage that is off stay only to overrule a default."""
-        active = self.active()
-        idle = {k for name, stage in STAGES.items() if name not in active for k in stage.settings}
-        idle -= {k for name in active for k in STAGES[name].settings}
+        running = {k for name in self.active() for k in STAGES[name].settings}
         fitted, spelt = {}, in_terms_of(dialect, self.settings)
         if spelt.get("temperature") == 0 != self.settings.get("temperature", 0):
             self.skip(self._origin.get("temperature", ""), "without do_sample, decoding is greedy")
         for name, value in spelt.items():
-            left_out = self.order is not None and unplaced(
-                dialect, tuple(self.order), {name: value}
-            )
+            left_out = self.order and unplaced(dialect, self.order, {name: value})
             if name in dialect.settings and not left_out:
                 overrules = name in LAYERED or name in dialect.defaults
-                if name not in idle or (overrules and not dialect.refusal(name, value)):
+                if name in running or (overrules and not dialect.refusal(name, value)):
                     fitted[name] = value
-            elif name not in idle and value != SETTINGS[name].default:
+            elif name in running and value != SETTINGS[name].default:
                 reason = (
                     "the order leaves its stage out" if left_out else f"{dialect.name} lacks it"
                 )
@@ -203,6 +199,21 @@ class PresetBuilder:
             elif whole_number(key, value, -2) >= 0:  # Negative is unlimited, or a fresh seed.
                 options[option] = value
         return options
+
+
+def _bias(entries: Any) -> dict[int | str, Any]:
+    """A mapping or a list of pairs, by token id or text, in which `false` bans a token."""
+    try:
+        bias = {token: -math.inf if v is False else v for token, v in dict(entries).items()}
+    except (TypeError, ValueError):
+        raise WorkbenchError(
+            f"logit_bias cannot be {entries!r:.60}. Give token ids or texts, each with an offset."
+        ) from None
+    # In a list a string is always text, and a sampler would take this one for an id.
+    digits = [key for key in bias if isinstance(key, str) and key.isdecimal()]
+    if digits and isinstance(entries, list):
+        raise WorkbenchError(f"logit_bias names the text {digits[0]!r}. Give its token ids.")
+    return bias
 
 
 def _why_unread(key: str, value: Any) -> tuple[str, bool]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.files.text import fields_of, parse_json, plain_name
+from workbench.files.text import parse_json, plain_name
 
 # Either kind of quotes may span lines: `ollama show` writes one pair around text that holds none.
 _QUOTED = r'(?:\w+[ \t]+)?(?:"""[\s\S]*?"""|"[^"]*")'
@@ -18,12 +18,8 @@ DIRECTIVES = (
 
 def json_fields(text: str, *, unique: bool = False) -> dict[str, Any]:
     """A JSON object's fields. The last of a repeated key counts; `unique` refuses one."""
-
-    def checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        _refuse_repeats(key for key, _ in pairs)
-        return dict(pairs)
-
-    return _fields(parse_json(text, "It", object_pairs_hook=checked if unique else None), unique)
+    hook = _without_repeats if unique else None
+    return _fields(parse_json(text, "It", object_pairs_hook=hook), unique)
 
 
 def yaml_fields(text: str, *, unique: bool = False) -> dict[str, Any]:
@@ -33,7 +29,7 @@ def yaml_fields(text: str, *, unique: bool = False) -> dict[str, Any]:
     class Loader(yaml.SafeLoader):
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
             if unique:
-                _refuse_repeats(str(key.value) for key, _ in node.value)
+                _without_repeats((str(key.value), value) for key, value in node.value)
             return super().construct_mapping(node, deep)
 
     try:
@@ -50,17 +46,17 @@ def yaml_fields(text: str, *, unique: bool = False) -> dict[str, Any]:
 def _fields(value: Any, unique: bool) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise WorkbenchError(f"It holds {value!r:.60}, where names with values were expected.")
-    if unique:
-        _refuse_repeats(map(plain_name, value))
-    return fields_of(value)
+    pairs = ((plain_name(key), item) for key, item in value.items())
+    return _without_repeats(pairs) if unique else dict(pairs)
 
 
-def _refuse_repeats(keys: Iterable[str]) -> None:
-    seen = set()
-    for key in keys:
-        if key in seen:
+def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    fields = {}
+    for key, value in pairs:
+        if key in fields:
             raise WorkbenchError(f"It has the key {key!r:.60} twice. Keep one, or merge them.")
-        seen.add(key)
+        fields[key] = value
+    return fields
 
 
 def modelfile_fields(text: str) -> dict[str, Any]:

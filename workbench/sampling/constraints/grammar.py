@@ -19,7 +19,6 @@ from workbench.sampling.constraints.constraint import (
 from workbench.sampling.constraints.matcher import NO_TOKENS, Position, compiled
 from workbench.sampling.constraints.preamble import Preamble
 from workbench.sampling.constraints.schemas import plain_schema
-from workbench.sampling.draw import State
 from workbench.sampling.stage import Candidates, History, Stage
 from workbench.sampling.vocabulary import Vocabulary
 
@@ -61,7 +60,7 @@ def grammar(
         raise WorkbenchError(
             f"This {kind} cannot be enforced: {error}. Correct that part, or leave it out."
         ) from None
-    return _GRAMMAR.variant(**options)
+    return GRAMMAR.variant(**options)
 
 
 def with_preambles(stage: Stage, preambles: Iterable[tuple[str, str, str]]) -> Stage:
@@ -156,14 +155,14 @@ class GrammarState:
         return all(text.startswith(piece) for text in fixed)
 
 
-def grammar_ended(state: State) -> bool:
+def grammar_ended(memories: Iterable[object]) -> bool:
     """Whether a run with no EOS token must end here, because its grammar has."""
-    return any(isinstance(memory, GrammarState) and memory.ended for memory in state.memories)
+    return any(isinstance(memory, GrammarState) and memory.ended for memory in memories)
 
 
-def grammar_broken(state: State) -> bool:
+def grammar_broken(memories: Iterable[object]) -> bool:
     """Whether the tokens so far have left a grammar."""
-    return any(isinstance(m, GrammarState) and m.position is None for m in state.memories)
+    return any(isinstance(m, GrammarState) and m.position is None for m in memories)
 
 
 def satisfies(stages: Iterable[Stage], text: str) -> bool:
@@ -211,7 +210,7 @@ def _constrain(c: Candidates, history: History, *, state: GrammarState, **_: Any
     return c if mask is None else c.keep(mask if len(c) == len(mask) else mask[c.ids])
 
 
-_GRAMMAR = Constraint(
+GRAMMAR = Constraint(
     "grammar",
     _constrain,
     {},

@@ -10,7 +10,7 @@ from workbench.sampling.stage import Candidates, History, Stage
 
 def min_tokens(tokens: int, end_ids: Iterable[int]) -> Stage:
     """A stage that removes `end_ids` until `tokens` tokens have been generated."""
-    return _MIN_TOKENS.variant(tokens=tokens, end_ids=sorted(set(end_ids)))
+    return MIN_TOKENS.variant(tokens=tokens, end_ids=sorted(set(end_ids)))
 
 
 def _remove_ends(
@@ -22,6 +22,6 @@ def _remove_ends(
     return c.keep(others) if others.any() else c  # A finished grammar leaves only EOS.
 
 
-_MIN_TOKENS = Constraint(
+MIN_TOKENS = Constraint(
     "min_tokens", _remove_ends, {}, help="Remove the tokens that would end the run too early."
 )

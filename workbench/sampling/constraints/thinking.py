@@ -33,7 +33,7 @@ def thinking_budget(
     `in_thinking` says that the prompt has opened the block already. With `leading`, `start` opens
     a block only before the answer has begun.
     """
-    return _BUDGET.variant(
+    return THINKING_BUDGET.variant(
         tokens=whole_number("think_budget", tokens),
         start=checked_marker("start", start),
         end=checked_marker("end", end),
@@ -74,7 +74,7 @@ def _close(
     return c.keep(c.ids == first_token(state.vocabulary, rest))
 
 
-_BUDGET = Constraint(
+THINKING_BUDGET = Constraint(
     "thinking_budget",
     _close,
     {},

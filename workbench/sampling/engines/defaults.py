@@ -63,77 +63,60 @@ def _biases(config: Mapping[str, Any]) -> Iterator[tuple[str, list[int], float]]
         ) from None
 
 
-Layer = tuple[str, dict[str, Any]]  # The name of a source, and the settings that it gives.
-
-
-def model_layers(config: Mapping[str, Any], model_type: str, think: bool | None) -> list[Layer]:
-    """A model's own defaults: its generation_config.json, over its family's profile."""
-    return [("generation_config.json", from_generation_config(config)), _profile(model_type, think)]
+def profile(model_type: str, think: bool) -> dict[str, dict[str, Any]]:
+    """The settings that a model's family recommends, if any, under the name of their source."""
+    for prefix, (family, settings, without_thinking) in PROFILES.items():
+        if model_type.startswith(prefix):
+            if think:
+                return {f"{family} profile": settings}
+            return {f"{family} profile, thinking off": settings | without_thinking}
+    return {}
 
 
 def resolve(
-    row: Engine,
-    order: Order | None,
-    explicit: Mapping[str, Any],
-    preset: Mapping[str, Any],
-    defaults: list[Layer],
+    engine: Engine, order: Order | None, layers: dict[str, dict[str, Any]]
 ) -> tuple[dict[str, Any], dict[str, str], dict[str, str]]:
-    """Explicit values over the preset's, over each layer of `defaults`, over the engine's.
+    """Each setting from the first of `layers` that has it, or else the engine's default.
 
-    Returns the values, the source of each, and why any default was left out. None is unset, and 0
-    is a value. With no word from any layer, the temperature is 1. Explicit and preset values stay
-    even if the engine cannot honour them, so that the sampler refuses them.
+    Returns the values, the source of each, and why any default was left out. The layers "explicit"
+    and "preset" come first. Their values stay even if the engine cannot honour them, so that the
+    sampler refuses them. With no word from any layer, the temperature is 1.
     """
-    asked = in_terms_of(row, {k: v for k, v in explicit.items() if v is not None})
-    chosen = dict(preset)
-    last = f"{row.name} default" if row.name else "default", row.defaults or {"temperature": 1.0}
-    beneath = [(source, dict(layer)) for source, layer in [*defaults, last]]
-    # Whoever asks for a temperature or a filter means to sample, whatever lies underneath.
-    if _SAMPLING & asked.keys() and chosen.get("do_sample") is False:
-        del chosen["do_sample"]
-    if _SAMPLING & {*asked, *chosen}:
-        for _, layer in beneath:
-            if layer.get("do_sample") is False:
-                del layer["do_sample"]
-    layers = [("explicit", asked), ("preset", chosen)]
-    layers += [(source, in_terms_of(row, layer)) for source, layer in beneath]
-    values: dict[str, Any] = dict.fromkeys(preset)
+    last = f"{engine.name} default" if engine.name else "default"
+    values: dict[str, Any] = dict.fromkeys(layers["preset"])  # None unsets what is overruled.
     sources: dict[str, str] = {}
     left_out: dict[str, str] = {}
-    for source, layer in layers:
+    samples = greedy = False  # What the user has asked for in the layers so far.
+    for source, given in [*layers.items(), (last, engine.defaults or {"temperature": 1.0})]:
+        # Whoever asks for a temperature or a filter means to sample, whatever lies underneath.
+        layer = {
+            k: v for k, v in given.items() if not (samples and k == "do_sample" and v is False)
+        }
+        layer, asked = in_terms_of(engine, layer), source in ("explicit", "preset")
         for name, value in layer.items():
-            moot = asked.get("do_sample") is False and name in _SAMPLING and layer is not asked
-            if name in sources or moot:
+            if name in sources or (greedy and name in _SAMPLING):
                 continue
-            wanted = layer is asked or layer is chosen
-            if wanted or not (reason := _obstacle(row, order, name, value)):
+            if asked or not (reason := _obstacle(engine, order, name, value)):
                 values[name], sources[name] = value, source
             elif value != SETTINGS[name].default:
                 left_out.setdefault(name, f"{source} sets it to {value!r}, but {reason}")
+        samples |= asked and not _SAMPLING.isdisjoint(layer)
+        greedy |= source == "explicit" and layer.get("do_sample") is False
     return values, sources, left_out
 
 
-def _obstacle(row: Engine, order: Order | None, name: str, value: Any) -> str | None:
-    if row.refusal(name, value):
-        return f"{row.name or 'the workbench'} does not accept that"
-    if order is not None and unplaced(row, order, {name: value}):
+def _obstacle(engine: Engine, order: Order | None, name: str, value: Any) -> str | None:
+    if engine.refusal(name, value):
+        return f"{engine.name or 'the workbench'} does not accept that"
+    if order is not None and unplaced(engine, order, {name: value}):
         return "the preset's order leaves its stage out"
     return None
 
 
-def in_terms_of(row: Engine, settings: dict[str, Any]) -> dict[str, Any]:
+def in_terms_of(engine: Engine, settings: dict[str, Any]) -> dict[str, Any]:
     """Greedy decoding spelt as the engine spells it: temperature 0, or do_sample=False."""
-    if settings.get("do_sample") is False and "do_sample" not in row.settings:
+    if settings.get("do_sample") is False and "do_sample" not in engine.settings:
         return {k: v for k, v in settings.items() if k != "do_sample"} | {"temperature": 0.0}
-    if settings.get("temperature") == 0 and row.refusal("temperature", 0):
+    if settings.get("temperature") == 0 and engine.refusal("temperature", 0):
         return {k: v for k, v in settings.items() if k != "temperature"} | {"do_sample": False}
     return settings
-
-
-def _profile(model_type: str, think: bool | None) -> Layer:
-    for prefix, (family, settings, without_thinking) in PROFILES.items():
-        if model_type.startswith(prefix):
-            if think is False:
-                return f"{family} profile, thinking off", settings | without_thinking
-            return f"{family} profile", settings
-    return "", {}

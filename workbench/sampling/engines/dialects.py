@@ -8,15 +8,15 @@ from typing import Any
 
 from workbench.errors import WorkbenchError, one_of, suggestion
 from workbench.sampling.stage import Setting, Stage
-from workbench.sampling.stages.catalogue import SETTINGS, STAGES
+from workbench.sampling.stages.catalogue import PENALTIES, SETTINGS, STAGES, non_default
 from workbench.sampling.stages.catalogue import stages as s
 
 
 @dataclass(frozen=True)
 class Shortcut:
-    """While `applies` holds of the settings, the engine disregards those in `ignores`."""
+    """While `applies` holds of the non-default settings, the engine disregards `ignores`."""
 
-    applies: Callable[[Mapping[str, Any]], bool]
+    applies: Callable[[Mapping[str, Any]], object]
     ignores: tuple[str, ...]
     reason: str
 
@@ -28,11 +28,11 @@ class Engine:
     name: str | None
     row: tuple[Stage, ...]
     lacks: tuple[str, ...] = ()  # Settings of those stages that the engine does not have.
-    shortcuts: tuple[Shortcut, ...] = ()
+    shortcut: Shortcut | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)  # For a request that sets nothing.
     native_names: Mapping[str, str] = field(default_factory=dict)  # Where they differ from ours.
     version: str = ""
-    evidence: str = ""  # "run" or "read": how the row was checked.
+    evidence: str = "read"  # How the row was checked: its source "read", or the engine "run".
 
     @cached_property
     def stages(self) -> dict[str, Stage]:
@@ -85,19 +85,20 @@ class Engine:
             return str(error)
         return None
 
+    def disregarded(self, settings: Mapping[str, Any]) -> dict[str, str]:
+        """Those of `settings` that the engine accepts and, beside the others, does not apply."""
+        if not (self.shortcut and self.shortcut.applies(changed := non_default(settings))):
+            return {}
+        return {name: self.shortcut.reason for name in self.shortcut.ignores if name in changed}
+
 
 def _settings_of(*stages: Stage) -> tuple[str, ...]:
     return tuple(name for stage in stages for name in stage.settings)
 
 
-def _excluding(stage: Stage, name: str, *excluded: float) -> Stage:
-    return stage.redeclare(name, excluded=excluded)
-
-
-def _bounded(penalties: Stage, *names: str) -> Stage:
-    for name in names:
-        penalties = penalties.redeclare(name, low=-2, high=2)
-    return penalties
+def _excluding(stage: Stage, *values: float) -> Stage:
+    """The stage, refusing these values of its first setting."""
+    return stage.redeclare(next(iter(stage.settings)), excluded=values)
 
 
 def _windowed(size: int, least_repeat: float | None = None, **options: str) -> Stage:
@@ -114,7 +115,6 @@ def window_is_off(size: int, options: Mapping[str, Any]) -> bool:
 
 
 _DYNATEMP = ("dynatemp_range", "dynatemp_exponent")
-_TGI_WARPERS = ("temperature", "top_k", "top_p", "typical_p")
 _REPETITION = {"repeat_penalty": "repetition_penalty"}
 _OLLAMA_FILTERS = (s.top_k, s.temperature, s.top_p.variant(zero_is_off=True), s.min_p)
 _OLLAMA_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repeat_last_n": 64}
@@ -134,12 +134,10 @@ _ROWS = (
             s.temperature,
         ),
         lacks=_DYNATEMP,
-        shortcuts=(
-            Shortcut(
-                lambda settings: settings.get("temperature") == 0,
-                _settings_of(s.top_p, s.min_p, s.xtc, s.top_k),
-                "at temperature 0, mlx-lm skips its filters",
-            ),
+        shortcut=Shortcut(
+            lambda settings: settings.get("temperature") == 0,
+            _settings_of(s.top_p, s.min_p, s.xtc, s.top_k),
+            "at temperature 0, mlx-lm skips its filters",
         ),
         defaults={"temperature": 0.0},
         native_names={
@@ -158,24 +156,22 @@ _ROWS = (
             s.penalties,
             s.no_repeat_ngram,
             s.greedy,
-            _excluding(s.temperature, "temperature", 0),
+            _excluding(s.temperature, 0),
             s.top_h,
             s.top_k.variant(ties=True),
             s.top_p,
             s.min_p,
-            _excluding(s.typical, "typical_p", 0),
-            _excluding(s.epsilon, "epsilon_cutoff", 1),
-            _excluding(s.eta, "eta_cutoff", 1),
+            _excluding(s.typical, 0),
+            _excluding(s.epsilon, 1),
+            _excluding(s.eta, 1),
         ),
         lacks=("presence_penalty", "frequency_penalty", "repeat_last_n", "min_keep", *_DYNATEMP),
-        shortcuts=(
-            Shortcut(
-                lambda settings: settings.get("do_sample") is False,
-                _settings_of(
-                    s.temperature, s.top_h, s.top_k, s.top_p, s.min_p, s.typical, s.epsilon, s.eta
-                ),
-                "without do_sample, transformers skips temperature and filters",
+        shortcut=Shortcut(
+            lambda settings: settings.get("do_sample") is False,
+            _settings_of(
+                s.temperature, s.top_h, s.top_k, s.top_p, s.min_p, s.typical, s.epsilon, s.eta
             ),
+            "without do_sample, transformers skips temperature and filters",
         ),
         defaults={"do_sample": False, "temperature": 1.0, "top_k": 50},
         native_names={**_REPETITION, "logit_bias": "sequence_bias"},
@@ -199,14 +195,12 @@ _ROWS = (
             s.adaptive_p,
         ),
         lacks=("xtc_special_tokens",),
-        shortcuts=(
-            Shortcut(
-                lambda settings: bool(settings.get("mirostat")),
-                _settings_of(s.penalties, s.dry, s.top_n_sigma, s.top_k, s.typical, s.top_p)
-                + _settings_of(s.min_p, s.xtc, s.adaptive_p)
-                + _DYNATEMP,
-                "with mirostat, llama.cpp runs only bias, temperature and mirostat",
-            ),
+        shortcut=Shortcut(
+            lambda settings: settings.get("mirostat"),
+            _settings_of(s.penalties, s.dry, s.top_n_sigma, s.top_k, s.typical, s.top_p)
+            + _settings_of(s.min_p, s.xtc, s.adaptive_p)
+            + _DYNATEMP,
+            "with mirostat, llama.cpp runs only bias, temperature and mirostat",
         ),
         defaults={"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05},
         version="build 9222",
@@ -215,23 +209,18 @@ _ROWS = (
     Engine(
         "tgi",
         (
-            _bounded(s.penalties.variant(counts="share"), "frequency_penalty"),
+            s.penalties.variant(counts="share").redeclare("frequency_penalty", low=-2, high=2),
             s.greedy,
-            _excluding(s.temperature, "temperature", 0),
+            _excluding(s.temperature, 0),
             s.top_k.variant(ties=True),
-            _excluding(s.top_p, "top_p", 0, 1),
-            _excluding(s.typical, "typical_p", 0, 1),
+            _excluding(s.top_p, 0, 1),
+            _excluding(s.typical, 0, 1),
         ),
         lacks=("presence_penalty", "repeat_last_n", "min_keep", *_DYNATEMP),
-        shortcuts=(
-            Shortcut(
-                lambda settings: any(
-                    settings.get(name, SETTINGS[name].default) != SETTINGS[name].default
-                    for name in _TGI_WARPERS
-                ),
-                ("do_sample",),
-                "TGI samples whenever temperature or a filter is set",
-            ),
+        shortcut=Shortcut(
+            lambda settings: settings.keys() & {"temperature", "top_k", "top_p", "typical_p"},
+            ("do_sample",),
+            "TGI samples whenever temperature or a filter is set",
         ),
         defaults={"do_sample": False, "temperature": 1.0},
         native_names=_REPETITION,
@@ -257,12 +246,10 @@ _ROWS = (
         "ollama-go",
         (_windowed(64, least_repeat=-math.inf), s.top_k, s.temperature, s.top_p, s.min_p),
         lacks=("min_keep", *_DYNATEMP),
-        shortcuts=(
-            Shortcut(
-                lambda settings: True,
-                ("repeat_penalty", "presence_penalty", "frequency_penalty"),
-                "Ollama's Go engine accepts the penalties and never applies them",
-            ),
+        shortcut=Shortcut(
+            lambda settings: True,
+            PENALTIES,
+            "Ollama's Go engine accepts the penalties and never applies them",
         ),
         defaults=_OLLAMA_DEFAULTS,
         version="0.24.0, Go engine",
@@ -274,7 +261,6 @@ _ROWS = (
         lacks=("min_keep", *_DYNATEMP),
         defaults=_OLLAMA_DEFAULTS,
         version="MLX runner, commit fb30760",
-        evidence="read",
     ),
     Engine(
         "ollama-wip",
@@ -286,25 +272,23 @@ _ROWS = (
         lacks=("min_keep", *_DYNATEMP),
         defaults={**_OLLAMA_DEFAULTS, "repeat_penalty": 1.1},
         version='the earlier "wip sampling" change',
-        evidence="read",
     ),
     Engine(
         "vllm",
         (
             s.logit_bias,
-            _bounded(
-                s.penalties.variant(counts="generated"), "presence_penalty", "frequency_penalty"
-            ),
+            s.penalties.variant(counts="generated")
+            .redeclare("presence_penalty", low=-2, high=2)
+            .redeclare("frequency_penalty", low=-2, high=2),
             s.temperature.variant(least=0.01).redeclare("temperature", high=2),
             s.min_p,
             s.top_k,
-            _excluding(s.top_p, "top_p", 0),
+            _excluding(s.top_p, 0),
         ),
         lacks=("repeat_last_n", "min_keep", *_DYNATEMP),
         defaults={"temperature": 1.0},
         native_names=_REPETITION,
         version="0.36.0",
-        evidence="read",
     ),
 )
 ENGINES: dict[str, Engine] = {str(engine.name): engine for engine in _ROWS}

@@ -6,7 +6,7 @@ sampler's settings, and runs only if one of them is set. A stage carries its own
 
 import inspect
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -82,7 +82,9 @@ def _is_on(stage: Stage, settings: Mapping[str, Any]) -> bool:
     return not switches or any(name in settings for name in switches)
 
 
-def unplaced(engine: Engine, order: Order, settings: Mapping[str, Any]) -> list[str]:
+def unplaced(
+    engine: Engine, order: Collection[str | Stage], settings: Mapping[str, Any]
+) -> list[str]:
     """The engine's stages that `settings` turn on and `order` leaves out."""
     active = {
         name: value

@@ -1,8 +1,10 @@
 """The built-in stages and their settings, by name."""
 
-from importlib import import_module
+from collections.abc import Mapping
 from types import SimpleNamespace
+from typing import Any
 
+from workbench.sampling.constraints import grammar, length, thinking
 from workbench.sampling.stage import Setting, Stage
 from workbench.sampling.stages import filters, penalties, temperatures
 
@@ -37,24 +39,35 @@ SETTINGS: dict[str, Setting] = {
 }
 stages = SimpleNamespace(**STAGES, log_softmax=penalties.log_softmax)
 
-# A saved sampler can name a module-level stage of these modules, and no other code.
-_MODULES = {
-    **{name: f"{__package__}.{name}" for name in ("filters", "penalties", "temperatures")},
-    **{
-        name: f"workbench.sampling.constraints.{name}" for name in ("grammar", "thinking", "length")
-    },
+# All the code that a saved sampler can name.
+BUILT_IN: dict[str, Stage] = vars(stages) | {
+    stage.name: stage for stage in (grammar.GRAMMAR, thinking.THINKING_BUDGET, length.MIN_TOKENS)
 }
-_HOMES = {path: name for name, path in _MODULES.items()}
+PENALTIES = ("repeat_penalty", "presence_penalty", "frequency_penalty")
+# The settings that turn a stage on, by default its first. The rest only tune it.
+_SWITCHES = {"penalties": PENALTIES, "temperature": ("temperature", "dynatemp_range")}
 
 
-def home(stage: Stage) -> str | None:
-    """The module that defines a built-in stage; None for a user's."""
-    return _HOMES.get(getattr(stage.function, "__module__", ""))
+def built_in(stage: Stage) -> bool:
+    """Whether all of a stage's code is the workbench's, and none a user's."""
+    ours = BUILT_IN.get(stage.name)
+    code = stage.function, stage.init, stage.accept
+    return ours is not None and code == (ours.function, ours.init, ours.accept)
 
 
-def built_in(module: str, name: str) -> Stage | None:
-    """The stage of this name that `home` places in `module`."""
-    if module not in _MODULES:
-        return None
-    members = vars(import_module(_MODULES[module])).values()
-    return next((m for m in members if isinstance(m, Stage) and m.name == name), None)
+def non_default(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the built-in settings that differ from what leaving them out means."""
+    return {k: v for k, v in settings.items() if k in SETTINGS and v != SETTINGS[k].default}
+
+
+def turns_on(settings: Mapping[str, Any], name: str) -> bool:
+    """Whether these settings make the stage of this name do anything."""
+    switches = _SWITCHES.get(name) or list(STAGES[name].settings)[:1]
+    if name in ("top_n_sigma", "adaptive_p") and settings.get(switches[0], -1) < 0:
+        return False
+    return not non_default(settings).keys().isdisjoint(switches)
+
+
+def is_off(stage: Stage) -> bool:
+    """Whether a built-in stage is set to do nothing on any row."""
+    return stage.name in STAGES and built_in(stage) and not turns_on(stage.arguments, stage.name)

@@ -10,7 +10,7 @@ from workbench.sampling.engines.dialects import engine_named
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.serialization import is_placeholder
 from workbench.sampling.stage import Stage
-from workbench.sampling.stages.catalogue import home
+from workbench.sampling.stages.catalogue import built_in
 
 EXPORTS = ("python", *FORMATS)
 
@@ -63,7 +63,7 @@ class SamplerEditor:
         """Add a stage: the engine's where the engine runs it, and your own at the end."""
         if isinstance(stage, str):
             stage = self.addable[one_of("stage", stage, self.addable)]
-            if home(stage) and stage.example().given:
+            if built_in(stage) and stage.example().given:
                 return self.set(**stage.example().given)
         return self._restage([*self.sampler.stages, stage])
 
@@ -96,7 +96,7 @@ class SamplerEditor:
         self.sampler = self.sampler.with_stages(stages)
 
     def _own(self) -> dict[str, Stage]:
-        running = (s for s in self.sampler.stages if not home(s) and not is_placeholder(s))
+        running = (s for s in self.sampler.stages if not built_in(s) and not is_placeholder(s))
         return self._own_stages | {stage.name: stage for stage in running}
 
     def _position(self, stage: str | int) -> int:
