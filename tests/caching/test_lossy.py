@@ -1,11 +1,13 @@
 import gc
 import pickle
+from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mlx_lm.models.cache import RotatingKVCache
 
 import workbench as wb
 from tests.support import examples
@@ -306,3 +308,31 @@ def test_refused_without_attention_layers_and_outside_a_context(llama):
         wb.Context(wb.tiny("mamba2"), policy="q8")
     with pytest.raises(wb.WorkbenchError, match=r"through a wb\.Context"):
         llama.forward([TOKENS], as_policy("keynorm4").make_cache(llama))
+
+
+@dataclass
+class Rings:
+    """Unhashable, as any dataclass is by default."""
+
+    name: str = "rings"
+
+    def make_cache(self, model):
+        return [RotatingKVCache(6) for _ in model.module.layers]
+
+
+def test_a_policy_class_of_the_users_need_not_be_hashable(llama):
+    options = {"max_tokens": 9, "seed": 0, "prefix_cache": wb.PrefixCache()}
+    expected = wb.generate(llama, [1, 2], cache_policy="window6", **options)
+    first, again = (wb.generate(llama, [1, 2], cache_policy=Rings(), **options) for _ in range(2))
+    batch = wb.generate_batch(
+        llama, [wb.Request([1, 2], cache_policy=Rings(), max_tokens=9, seed=s) for s in (0, 1)]
+    )
+    assert (again.meta["policy"], again.reuse.reused) == ("rings", 2)
+    for trace in (first, again, batch[0], wb.branch(llama, first, 7)):
+        np.testing.assert_allclose(trace.logits(8), expected.logits(8), atol=1e-4)
+    assert as_policy(Rings()) == pickle.loads(pickle.dumps(as_policy(Rings())))
+    assert as_policy(Rings()) != as_policy(Rings("other"))
+    with pytest.raises(wb.WorkbenchError, match="makes its own layers"):
+        wb.sweep(llama, ["a"], cache_policy=Rings())
+    with pytest.raises(wb.WorkbenchError, match="makes its own layers"):
+        wb.cache_fidelity(llama, TOKENS, Rings())

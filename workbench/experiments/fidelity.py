@@ -138,7 +138,8 @@ def cache_fidelity(
     a `sampler`, the model's own defaults are used. A policy that acts after the prompt does so at
     `prompt_length`: by default after a trace's prompt, or half of any other text.
     """
-    named = {policy.name: policy for policy in map(as_policy, several("policies", policies))}
+    given = (as_policy(each, own_layers=False) for each in several("policies", policies))
+    named = {policy.name: policy for policy in given}
     exact = Context(model, checkpoint_bytes=0)
     runs = {FLOOR: exact.fork()}
     tokens, sampler = tokens_of(model, text, chat), sampler_or_default(model, sampler)

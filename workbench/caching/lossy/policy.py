@@ -23,17 +23,10 @@ OBSERVED = 32  # The last queries of a prompt whose attention a rule is given, a
 # The terms that give a count, and their fields. The first four are the built-in rules' budgets.
 _BUDGETS = {"keynorm": "key_norm", "snapkv": "snapkv", "h2o": "h2o", "tova": "tova"}
 _COUNTS = _BUDGETS | {"observe": "observe", "window": "window", "sinks": "sinks"}
-_WIDTH = r"\d|fp8"
-_TERMS = [
-    re.compile(pattern)
-    for pattern in (
-        r"q(?P<both>\d)|(?P<fp8>fp8)",
-        rf"k(?P<keys>{_WIDTH})(v(?P<values>{_WIDTH}))?",
-        rf"v(?P<values>{_WIDTH})",
-        *(rf"{term}(?P<{field}>\d{{1,9}})" for term, field in _COUNTS.items()),
-        r"(?P<chunked>chunked)",
-    )
-]
+_TERM = re.compile(
+    r"(?:k(?P<keys>\d|fp8))?(?:v(?P<values>\d|fp8))?|(?P<chunked>chunked)|"
+    + "|".join(rf"{term}(?P<{field}>\d{{1,9}})" for term, field in _COUNTS.items())
+)
 _EXAMPLES = "'q8', 'fp8', 'k8v4', 'window256+sinks4', 'snapkv128', 'h2o128' or 'q8+window256'"
 
 
@@ -95,7 +88,7 @@ class CachePolicy:
         if self.after is not None:
             one_of("after", self.after, ("step", "prompt"))
             if not self.keep:
-                raise WorkbenchError(f"after={self.after!r} times a rule. Pass the rule as keep=.")
+                raise WorkbenchError(f"after={self.after!r} needs a rule. Pass the rule as keep=.")
         if self.snapkv is not None or self.after == "prompt":
             observed = OBSERVED if self.observe is None else self.observe
             object.__setattr__(self, "observe", whole_number("observe", observed, 1))
@@ -205,13 +198,36 @@ class CachePolicy:
         return nested_like(cache, layers)
 
 
+class _OwnLayers(CachePolicy):
+    """A user's object with a `name` and a `make_cache(model)`. It compares and hashes by name."""
+
+    def __init__(self, given: Any) -> None:
+        vars(self).update(label=str(given.name), given=given)
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def make_cache(self, model: Model) -> list[Any]:
+        return vars(self)["given"].make_cache(model)
+
+
 PolicyLike = str | CachePolicy | KeepRule
 
 
-def as_policy(policy: PolicyLike) -> CachePolicy:
-    """A policy from itself, from a keep rule, or from terms joined by "+", as "q8+window256"."""
-    if hasattr(policy, "make_cache") and hasattr(policy, "name"):  # Ours, or a user's own class.
-        return policy  # type: ignore[return-value]
+def as_policy(policy: PolicyLike, *, own_layers: bool = True) -> CachePolicy:
+    """A policy from itself, from a keep rule, or from terms joined by "+", as "q8+window256".
+
+    `own_layers` also admits an object with a `name` and a `make_cache(model)`.
+    """
+    if hasattr(policy, "make_cache") and hasattr(policy, "name"):
+        known = policy if isinstance(policy, CachePolicy) else _OwnLayers(policy)
+        if type(known) is _OwnLayers and not own_layers:
+            raise WorkbenchError(
+                f"The cache policy {known.name!r} makes its own layers, so what it gives up cannot "
+                "be described here. Use it in wb.Context or wb.generate, or pass a wb.CachePolicy."
+            )
+        return known
     if callable(policy):
         return CachePolicy(keep=policy)
     fields: dict[str, Any] = {}
@@ -227,15 +243,16 @@ def as_policy(policy: PolicyLike) -> CachePolicy:
     return CachePolicy(**fields)
 
 
-def reading_of(policy: Any) -> Any:
-    """The policy under which prompts are read. Runs for which it is equal can share a reading."""
-    return policy.reading if isinstance(policy, CachePolicy) else policy
+def reading_of(policy: CachePolicy | None) -> CachePolicy | None:
+    """The policy under which prompts are read. Runs for which it is equal can share that work."""
+    return policy and policy.reading
 
 
 def _read_term(term: str) -> dict[str, Any]:
-    match = next(filter(None, (pattern.fullmatch(term) for pattern in _TERMS)), None)
+    """The fields that one term sets: none if it is unknown."""
+    if both := re.fullmatch(r"q(\d)|fp8", term):
+        term = "k{0}v{0}".format(both[1] or term)
+    match = _TERM.fullmatch(term)
     groups = match.groupdict() if match else {}
     found = {key: int(text) if text.isdigit() else text for key, text in groups.items() if text}
-    for shared in found.keys() & {"both", "fp8"}:
-        return {"keys": found[shared], "values": found[shared]}
     return {"chunked": True} if "chunked" in found else found

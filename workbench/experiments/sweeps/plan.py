@@ -230,7 +230,8 @@ def variants_of(
     if fit:  # A server's variants are the samplers that it will run.
         named = [(name, fit(sampler)) for name, sampler in named]
     lossy = [
-        None if p in (None, EXACT) else as_policy(p) for p in several("cache_policy", policies)
+        None if p in (None, EXACT) else as_policy(p, own_layers=False)
+        for p in several("cache_policy", policies)
     ]
     call = uuid.uuid4().hex  # The same function may behave differently by the next call.
 
