@@ -16,7 +16,7 @@ import workbench as wb
 from benchmarks.peers import live
 from tests.support import ROOT
 from workbench.servers.apis.base import Call
-from workbench.servers.responses import read_chunk
+from workbench.servers.chunks import read_chunk
 
 NO_MIN_P = "penalties;dry;top_n_sigma;top_k;typ_p;top_p;xtc;temperature"
 STARTERS = {

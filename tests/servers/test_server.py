@@ -55,6 +55,12 @@ def test_settings_go_under_the_servers_names_and_the_rest_are_turned_off(mock, s
     assert "repeat_penalty" not in sent and mock.headers[-1]["Authorization"] == f"Bearer {KEY}"
 
 
+def test_a_schema_that_allows_any_json_is_still_sent(mock, server):
+    trace = wb.generate(server, "the cat", json_schema={}, max_tokens=1)
+    assert mock.requests[-1]["response_format"]["json_schema"]["schema"] == {}
+    assert not trace.sampler_known
+
+
 @pytest.mark.parametrize(
     ("sampler", "options", "message"),
     [

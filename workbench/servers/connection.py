@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
-from typing import Any
 
 import httpx2
 
 from workbench.errors import WorkbenchError
-from workbench.servers.recording import Playback, Recorder
+from workbench.servers.chunks import Body, error_message, json_on
+from workbench.servers.playback import ExchangeLog, Playback
 from workbench.traces.trace import Trace
 
 CONNECT_SECONDS = 10
@@ -37,10 +37,9 @@ class Connection:
         api_key: str | None,
         timeout: float,
         concurrency: int,
-        record: bool = False,
         playback: Playback | None = None,
     ) -> None:
-        self._base, self._key = _checked_url(url), _checked_key(api_key)
+        self._base, self._key = _checked_url(url), _checked_key("" if api_key is None else api_key)
         self._spellings = _spellings(self._key)
         self.url = self._scrubbed(self._base)
         self.timeout, self.concurrency = timeout, concurrency
@@ -49,7 +48,7 @@ class Connection:
         # No keep-alive: a server may close an idle connection just as a request goes out on it.
         limits = httpx2.Limits(max_connections=concurrency, max_keepalive_connections=0)
         self.playback = playback
-        self.recorder = Recorder(self.url) if record else None
+        self.recorder: ExchangeLog | None = None
         self._client = httpx2.Client(
             transport=playback or httpx2.HTTPTransport(limits=limits, trust_env=False),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
@@ -58,38 +57,36 @@ class Connection:
             follow_redirects=False,
         )
 
-    def look(self, path: str, fatal: tuple[int, ...] = ()) -> tuple[dict[str, Any], httpx2.Headers]:
+    def look(self, path: str, fatal: tuple[int, ...] = ()) -> tuple[Body, httpx2.Headers]:
         """The JSON object at `path` and its headers; empty after a status that is not `fatal`."""
         try:
             with self._open(path, None) as (headers, lines):
-                found = json.loads("".join(lines))
+                return self._parsed("".join(lines)), headers
         except ServerError as error:
             if error.status is None or error.status in fatal:
                 raise
-        except ValueError:
-            pass
-        else:
-            if isinstance(found, dict):
-                return found, headers
-        return {}, httpx2.Headers()
+            return {}, httpx2.Headers()
 
-    def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+    def post(self, path: str, body: Body) -> Body:
         """The server's whole answer."""
-        content = "".join(self.lines(path, body))
-        try:
-            return {**json.loads(content)}
-        except (TypeError, ValueError):
-            raise self.error(f"answered {path} with no JSON object. Check the address.") from None
+        with self._open(path, body) as (_, lines):
+            return self._parsed("".join(lines))
 
-    def lines(self, path: str, body: dict[str, Any]) -> Generator[str, None, None]:
-        """The server's answer as it comes. Closing the iterator hangs up, which stops the run."""
+    def stream(self, path: str, body: Body) -> Generator[Body, None, None]:
+        """The answer's chunks as they come. Closing the iterator hangs up, which stops the run."""
         with self._open(path, body) as (headers, lines):
             whole = headers.get("content-type", "").startswith("application/json")
-            yield from ["".join(lines)] if whole else lines
+            texts = map(json_on, ["".join(lines)] if whole else lines)
+            yield from map(self._parsed, filter(None, texts))
 
     def error(self, what: str, status: int | None = None) -> ServerError:
         """An error about this server."""
         return ServerError(f"The server at {self.url} {what}", status)
+
+    def _parsed(self, text: str) -> Body:
+        with suppress(RecursionError, TypeError, ValueError):
+            return {**json.loads(text)}
+        raise self.error("cut its answer short, or sent what is not JSON. Check the address.", 200)
 
     def _scrubbed(self, text: str, error: bool = False) -> str:
         """`text` without the key. All that a server says passes through here before it is read."""
@@ -99,9 +96,7 @@ class Connection:
         return text
 
     @contextmanager
-    def _open(
-        self, path: str, body: dict[str, Any] | None
-    ) -> Iterator[tuple[httpx2.Headers, Iterator[str]]]:
+    def _open(self, path: str, body: Body | None) -> Iterator[tuple[httpx2.Headers, Iterator[str]]]:
         """The headers and the lines of a successful answer."""
         self.requests = next(self._counter)
         try:
@@ -131,7 +126,10 @@ class Connection:
             return f"{remedy} api_key (HTTP {status})."
         if 300 <= status < 400:
             return f"redirects (HTTP {status}), which is never followed. Give the final address."
-        said = f"{_message(text):.300}"
+        try:
+            said = error_message(json.loads(text)["error"])
+        except (KeyError, TypeError, ValueError):
+            said = error_message(text.strip())
         if status == 429:
             wait = response.headers.get("retry-after", "")
             when = f"in {wait} s" if wait.isdecimal() else "later"
@@ -163,14 +161,6 @@ def _lines(response: httpx2.Response) -> Iterator[str]:
     yield pending.decode(errors="replace")
 
 
-def _message(text: str) -> str:
-    try:
-        error = json.loads(text)["error"]
-        return str(error["message"] if isinstance(error, dict) else error)
-    except (KeyError, TypeError, ValueError):
-        return text.strip()
-
-
 def _checked_url(url: str) -> str:
     """The address without a final slash. No message repeats it, in case it holds a secret."""
     url = url.strip()
@@ -189,8 +179,6 @@ def _checked_url(url: str) -> str:
 
 
 def _checked_key(key: object) -> str:
-    if key is None:
-        return ""
     if not (isinstance(key, str) and key.isascii() and key.strip().isprintable()):
         raise WorkbenchError("api_key must be one line of ASCII text.")
     return key.strip()

@@ -1,7 +1,7 @@
 """A run that a server makes, read chunk by chunk."""
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 
 from workbench.errors import WorkbenchError
 from workbench.generation.run import Update
@@ -20,7 +20,7 @@ class ServedRun:
         self.listener: Callable[[Update], object] | None = None
         self.exception: Exception | None = None
         self._http, self._reader = api.http, reader
-        self._answers: Generator[dict, None, None] = api.answers(call)
+        self._answers = api.answers(call)
         self._cancelled, self._has_stop = False, "stop" in call.options
         self._held: list[Event] = []  # Text that came with no token.
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cached_property
 from numbers import Integral, Real
@@ -11,23 +12,22 @@ from typing import Any
 
 from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError, truth, whole_number
-from workbench.files.presets.exports import translate
 from workbench.generation.branching import Given, branch_request
 from workbench.generation.options import INHERITED, fresh_seed
 from workbench.generation.remote import Remote
 from workbench.generation.request import Request
 from workbench.generation.streams import Stream
 from workbench.sampling.constraints.schemas import plain_schema
-from workbench.sampling.engines.defaults import in_terms_of
-from workbench.sampling.engines.dialects import ENGINES, NO_ENGINE, engine_named
+from workbench.sampling.engines.dialects import engine_named
 from workbench.sampling.evidence import Listed, SeenVocabulary, Served
 from workbench.sampling.sampler import Sampler
-from workbench.sampling.stages.catalogue import SETTINGS
-from workbench.servers.apis.base import TEMPLATE_OPTIONS, Api, Call, Prompt, is_chat
+from workbench.servers.apis.base import TEMPLATE_OPTIONS, Api, Call, SentPrompt
 from workbench.servers.apis.detection import detect
+from workbench.servers.chunks import MAX_SEED
 from workbench.servers.connection import Connection
-from workbench.servers.recording import Playback
-from workbench.servers.responses import ResponseReader
+from workbench.servers.fitting import fitted
+from workbench.servers.playback import ExchangeLog, Playback
+from workbench.servers.responses import ResponseReader, pieces_of
 from workbench.servers.served_run import ServedRun
 from workbench.traces.trace import Trace
 
@@ -65,13 +65,16 @@ def connect(
         model, engine, top = playback.options
     engine_named(engine)
     concurrency = whole_number("concurrency", concurrency, 1, 256)
-    http = Connection(url, api_key, timeout, concurrency, truth("record", record), playback)
+    top = None if top is None else whole_number("top", top, 1, 1000)
+    http = Connection(url, api_key, timeout, concurrency, playback)
+    if truth("record", record):
+        http.recorder = ExchangeLog(http.url, (model, engine, top))
     try:
         api = detect(http, model, engine)
     except (AttributeError, LookupError, TypeError) as error:
         raise http.error(f"describes itself in a way that is unknown ({error!r:.100}).") from None
-    api.top = api.top if top is None else whole_number("top", top, 1, 1000)
-    return Server(api, (model, engine, top))
+    api.top = top or api.top
+    return Server(api)
 
 
 class Server(Remote):
@@ -81,9 +84,8 @@ class Server(Remote):
     only if the server does.
     """
 
-    def __init__(self, api: Api, options: tuple[Any, ...]) -> None:
-        self.api, self._options = api, options
-        self.url, self.concurrency = api.http.url, api.http.concurrency
+    def __init__(self, api: Api) -> None:
+        self.api, self.url, self.concurrency = api, api.http.url, api.http.concurrency
         self.name = api.model or "the default model"
         # A name alone says little, so then the address counts too.
         identity = api.title, api.identity, self.url if api.identity == api.model else None
@@ -93,16 +95,16 @@ class Server(Remote):
     @property
     def engine(self) -> str | None:
         """The dialect that it samples in; None if that is unknown."""
-        return self.api.dialect()
+        return self.api.engine
 
     @cached_property
     def sampler(self) -> Sampler:
         return self.api.defaults()
 
     def fit(self, sampler: Sampler) -> Sampler:
-        return self._fitted(sampler)[0]
+        return fitted(self.api, sampler)[0]
 
-    def prompt_of(self, request: Request) -> Prompt:
+    def prompt_of(self, request: Request) -> SentPrompt:
         """A string as a user's turn, unless `chat=False`. The server has the template."""
         prompt: Any = request.prompt
         if isinstance(prompt, str) and prompt:
@@ -117,17 +119,14 @@ class Server(Remote):
         )
 
     def stream(self, request: Request) -> Stream:
-        seed = fresh_seed() if request.seed is None else request.seed
-        sent = self.prompt_of(request)
-        call, sampler = self._call(sent, replace(request, seed=seed))
-        tokens = self.api.tokenize(call.prompt, call.options)
-        if tokens:
-            call = replace(call, prompt=[self._vocabulary.add(piece, i) for i, piece in tokens])
-        ids: Any = call.prompt if isinstance(call.prompt[0], int) else []
+        call, sampler, seed = self._call(request)
         meta = {"prompt": request.prompt if isinstance(request.prompt, str) else None}
         meta |= self._described(request)
-        if not isinstance(request.prompt, str) and is_chat(sent):
-            meta["messages"] = sent  # type: ignore[assignment]
+        if call.is_chat and not isinstance(request.prompt, str):
+            meta["messages"] = call.prompt  # type: ignore[assignment]
+        if tokens := self.api.tokenize(call):
+            call = replace(call, prompt=[self._vocabulary.add(piece, i) for i, piece in tokens])
+        ids = [token for token in call.prompt if isinstance(token, int)]
         return self._run(Trace(ids, sampler, seed, self._vocabulary, meta), call)
 
     def stream_branch(
@@ -139,24 +138,23 @@ class Server(Remote):
             )
         step = whole_number("step", step, 0, len(trace))
         request = branch_request(trace, step, int(token is not None), changes)
-        if request.seed is None:
-            request = replace(request, seed=fresh_seed())
         given = trace.prompt_tokens or trace.meta["prompt"] or trace.meta["messages"]
-        call, sampler = self._call(self.prompt_of(replace(request, prompt=given)), request)
-        head = trace.head(step, sampler, request.seed)
+        call, sampler, seed = self._call(replace(request, prompt=given))
+        head = trace.head(step, sampler, seed)
         head.meta |= self._described(request) | {"branched_at": step}
         if token is not None:
             _force(head, trace, token)
+        text = _text(head, trace)
         if len(head):
             if trace.thinking or call.options.keys() & {"json_schema", "gbnf"}:
                 raise WorkbenchError(
                     "A server cannot go on from the middle of a grammar, or of an answer whose "
                     "thinking it has parsed. Branch from step 0."
                 )
-            prompt = self.api.continued(call.prompt, call.options, head.tokens, _text(head, trace))
             options = {k: v for k, v in call.options.items() if k not in TEMPLATE_OPTIONS}
+            prompt = self.api.continued(call, head.tokens, text)
             call = replace(call, prompt=prompt, options=options)
-        return self._run(head, replace(call, max_tokens=call.max_tokens - len(head)), trace)
+        return self._run(head, replace(call, max_tokens=call.max_tokens - len(head)), text)
 
     def save(self, path: PathLike) -> None:
         """Write the requests and answers so far, which `wb.connect(path)` plays back."""
@@ -164,7 +162,7 @@ class Server(Remote):
             raise WorkbenchError("Nothing was recorded. Pass record=True to wb.connect.")
         if not str(path).endswith(".gz"):
             raise WorkbenchError(f"A recording's name ends in .gz, unlike {path}. Add .json.gz.")
-        self.api.http.recorder.save(path, self._options)
+        self.api.http.recorder.save(path)
 
     def __str__(self) -> str:
         title = f"{self.api.title} {self.api.version}".strip()
@@ -177,88 +175,44 @@ class Server(Remote):
     def __reduce__(self) -> Any:
         raise WorkbenchError("A server cannot be pickled, since it may hold a key. Connect again.")
 
-    def _call(self, prompt: Prompt, request: Request) -> tuple[Call, Sampler]:
-        api = self.api
+    def _call(self, request: Request) -> tuple[Call, Sampler, int]:
+        """`request` in the server's terms, and the sampler and seed that will run."""
+        api, prompt = self.api, self.prompt_of(request)
         options = {
             field.name: value
             for field in fields(request)
             if field.name not in _OURS
-            and (value := getattr(request, field.name)) not in (field.default, None, (), [], {})
+            and (value := getattr(request, field.name)) not in (field.default, (), [])
         }
-        for name in options.keys() - api.options.keys():
+        for name in options.keys() - api.options:
             raise WorkbenchError(f"{name} cannot be sent to {api.title}. Leave it out.")
         if "json_schema" in options:  # A server would take a wrapper for a schema with no rule.
             options["json_schema"] = plain_schema(options["json_schema"])
-        seed = whole_number(f"On {api.title}, seed", request.seed, 0, api.max_seed)
-        sampler, settings, order = self._fitted(request.sampler or self.sampler)
+        seed = fresh_seed() if request.seed is None else request.seed
+        seed = whole_number(f"On {api.title}, seed", seed, 0, MAX_SEED)
+        sampler, settings, order = fitted(api, request.sampler or self.sampler)
         call = Call(prompt, settings, request.max_tokens, seed, api.top, order, options, True)
-        return call, sampler
-
-    def _fitted(self, sampler: Sampler) -> tuple[Sampler, dict[str, Any], list[str]]:
-        """The sampler that will run, the value to send for each setting, and the stages' order."""
-        api, engine = self.api, self.engine
-        row = ENGINES[engine or "vllm"]  # vLLM takes all of OpenAI's settings as OpenAI does.
-        given = in_terms_of(ENGINES["vllm"], sampler.settings)
-        for name, value in given.items():
-            idle = name not in SETTINGS or value == SETTINGS[name].default
-            if not idle and name not in (*api.settings, "repeat_last_n", "do_sample"):
-                raise WorkbenchError(
-                    f"{api.title} has no {name}. Leave it out"
-                    + ("." if api.exact else ", or name the server's engine= in wb.connect.")
-                )
-        if sampler.engine is None and sampler.order is None:  # Only settings: its order holds.
-            sampler = Sampler(engine, **in_terms_of(row if engine else NO_ENGINE, given))
-        settings, order, dropped = translate(sampler, row, spelling=ENGINES["vllm"])
-        for name, reason in dropped.items():
-            raise WorkbenchError(f"{name} cannot be sent to {api.title}: {reason}. Leave it out.")
-        moved = Sampler(row.name, **in_terms_of(row, settings))
-        if engine and (sampler.engine != engine or sampler.order is not None):
-            sampler = self._in_order(sampler, moved, order)
-        # Whatever is not stated would take the server's default, which nothing here has seen.
-        off = {name: row.settings[name].default for name in api.switches if name in row.settings}
-        sent = {name: value for name, value in (off | settings).items() if name in api.settings}
-        return sampler, sent, order
-
-    def _in_order(self, sampler: Sampler, moved: Sampler, order: list[str]) -> Sampler:
-        """`moved` with the order of `sampler`, if the server can run that."""
-        usual = [stage.name for stage in moved.stages]
-        wanted = ["temperature" if name == "greedy" else name for name in order]
-        wanted = list(dict.fromkeys(name for name in wanted if name in usual))
-        if wanted == sorted(wanted, key=usual.index):
-            own = sampler.engine == moved.engine
-            return sampler if own else moved.with_stages(wanted)
-        fixed = [name for name in ("logit_bias", "mirostat", "adaptive_p") if name in wanted]
-        ends = [n for n in fixed if n == "logit_bias"], [n for n in fixed if n != "logit_bias"]
-        possible = [*ends[0], *(name for name in wanted if name not in fixed), *ends[1]]
-        if moved.engine != "llama.cpp" or possible != wanted:
-            raise WorkbenchError(
-                f"{self.api.title} cannot run the order {', '.join(wanted)}. For the same settings "
-                f"in its own order, pass wb.Sampler(**sampler.settings)."
-            )
-        return sampler if sampler.engine == moved.engine else moved.with_stages(wanted)
+        return call, sampler, seed
 
     def _described(self, request: Request) -> dict[str, Any]:
         inherited = {name: getattr(request, name) for name in INHERITED}
         origin = {"model": self.name, "server": str(self), "fingerprint": self.fingerprint}
         return origin | inherited | {"draft": None, "policy": None}
 
-    def _run(self, trace: Trace, call: Call, parent: Trace | None = None) -> Stream:
-        # Those steps follow from more than the trace's sampler and its tokens.
+    def _run(self, trace: Trace, call: Call, head: str = "") -> Stream:
+        """Go on from `trace`, which spells `head`."""
+        # The trace's sampler is not all that ran if the server adds a grammar, or if a branch
+        # resets what it remembers: a stage's state, or the tokens that vLLM counts as generated.
         hidden = call.options.keys() - {"stop", *TEMPLATE_OPTIONS}
-        restarted = len(trace) > 0 and (trace.sampler.stateful or self._counts_generated(call))
-        known = self.api.exact and self.api.raw(call) and not (hidden or restarted)
-        earlier = _text(trace, parent).decode(errors="replace") if parent else ""
-        reader = ResponseReader(trace, known, earlier=earlier)
-        run = ServedRun(self.api, call, reader)
-        if len(trace) and not _pieces(trace)[-1]:  # Servers spell an end token as nothing.
+        counts = call.settings.get("presence_penalty") or call.settings.get("frequency_penalty")
+        reset = len(trace) > 0 and (trace.sampler.stateful or (counts and self.engine == "vllm"))
+        known = self.api.exact and self.api.raw(call) and not (hidden or reset)
+        run = ServedRun(self.api, call, ResponseReader(trace, known, head=head))
+        if len(trace) and not pieces_of(trace)[-1]:  # Servers spell an end token as nothing.
             run.close("eos")
         elif call.max_tokens <= 0:
             run.close("max_tokens")
         return Stream(run, run)
-
-    def _counts_generated(self, call: Call) -> bool:
-        names = ("presence_penalty", "frequency_penalty")
-        return self.engine == "vllm" and any(call.settings.get(name) for name in names)
 
 
 def _force(head: Trace, parent: Trace, token: Given) -> None:
@@ -282,25 +236,20 @@ def _force(head: Trace, parent: Trace, token: Given) -> None:
         head.append_served(Served(given), 0.0, "forced")
 
 
-def _pieces(trace: Trace) -> list[bytes]:
-    assert trace.vocabulary is not None
-    return [trace.vocabulary.pieces[token] for token in trace.tokens]
-
-
-def _text(head: Trace, parent: Trace) -> bytes:
+def _text(head: Trace, parent: Trace) -> str:
     """What the tokens of `head` spell. Ollama lists a part of a character as U+FFFD, so such
     characters are looked up in the text of `parent`."""
-    spelt, lost = b"".join(_pieces(head)), "\ufffd".encode()
-    if lost not in spelt or lost in parent.text.encode():
-        return spelt
-    pieces = _pieces(head)
-    forced = pieces.pop() if head[-1].origin == "forced" else b""
-    parts = re.split("\ufffd+", b"".join(pieces).decode(errors="replace"))
-    following = b"".join(_pieces(parent)[len(pieces) :][:1])
-    found = re.match(r"\s?[^\x00-\x7f]+".join(map(re.escape, parts)), parent.text)
-    if not found or lost in forced or (not parts[-1] and lost in following):
-        raise WorkbenchError(
-            "This branch starts at a part of a character, which the server does not spell. "
-            "Branch from an earlier step."
-        )
-    return found[0].encode() + forced
+    pieces, lost = pieces_of(head), "\ufffd".encode()
+    with suppress(UnicodeDecodeError):
+        if lost not in b"".join(pieces) or lost in parent.text.encode():
+            return b"".join(pieces).decode()
+        forced = pieces.pop() if head[-1].origin == "forced" else b""
+        parts = re.split("\ufffd+", b"".join(pieces).decode(errors="replace"))
+        following = b"".join(pieces_of(parent)[len(pieces) :][:1])
+        found = re.match(r"\s?[^\x00-\x7f]+".join(map(re.escape, parts)), parent.text)
+        if found and lost not in forced and (parts[-1] or lost not in following):
+            return found[0] + forced.decode()
+    raise WorkbenchError(
+        "This branch starts inside a character, which cannot be sent to a server. Branch from an "
+        "earlier step."
+    )

@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-from workbench.servers.apis.base import Api, Body
+from workbench.servers.apis.base import Api
 from workbench.servers.apis.llama_cpp import LlamaCpp
 from workbench.servers.apis.ollama import Ollama
 from workbench.servers.apis.openai import MlxLm, OpenAi
@@ -21,7 +21,7 @@ def detect(http: Connection, model: str | None, engine: str | None) -> Api:
         page, headers = http.look("/models", _FATAL)
         root = "" if page else root
     listed = {each["id"]: each for each in page.get("data") or ()}
-    entry: Body = listed.get(model) or next(iter(listed.values()), {})
+    entry: dict = listed.get(model) or next(iter(listed.values()), {})
     owner = _ENGINE_OF_OWNER.get(entry.get("owned_by", ""))
     if root:
         props = http.look("/props", _BAD_KEY if owner == "llama.cpp" else ())[0]
@@ -29,7 +29,8 @@ def detect(http: Connection, model: str | None, engine: str | None) -> Api:
             return LlamaCpp(http, model, props, entry)
         if version := http.look("/api/version")[0].get("version"):
             ollama = Ollama(http, model, str(version))
-            ollama.engine = engine or ollama.engine
+            if engine:
+                ollama.engine = engine
             return ollama
     # mlx_lm.server does not name itself. These two headers are its own.
     plain = headers.get("server", "").startswith("BaseHTTP")

@@ -1,22 +1,16 @@
 """The OpenAI API, with the fields that known engines add to it."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from dataclasses import replace
 
 from workbench.errors import WorkbenchError
 from workbench.files.presets.exports import OPENAI_FIELDS, openai_bias
 from workbench.sampling.engines.dialects import ENGINES
 from workbench.sampling.stages.catalogue import SETTINGS
-from workbench.servers.apis.base import (
-    Api,
-    Body,
-    Call,
-    is_chat,
-    llama_cpp_fields,
-    template_options,
-)
+from workbench.servers.apis.base import TEMPLATE_OPTIONS, Api, Call
+from workbench.servers.apis.llama_cpp import llama_cpp_fields
+from workbench.servers.chunks import Body, tokenizer_piece
 from workbench.servers.connection import Connection
-from workbench.servers.responses import tokenizer_piece
 
 _EXTENDED = ("llama.cpp", "vllm", "mlx-lm")  # Engines that take all their settings here.
 _BEFORE_LOGPROBS = ("logit_bias", "repeat_penalty", "presence_penalty", "frequency_penalty")
@@ -28,30 +22,20 @@ class OpenAi(Api):
 
     def __init__(self, http: Connection, model: str | None, root: str, engine: str | None) -> None:
         super().__init__(http, model)
-        self.engine, self._root = engine, root
-        self.options = {"stop": "stop", "json_schema": "response_format"}
-        if self.exact:
-            self.options |= {"think": "", "template_options": ""}
-
-    @property
-    def exact(self) -> bool:
-        return self.engine in _EXTENDED
-
-    @property
-    def settings(self) -> Sequence[str]:
-        return super().settings if self.exact else OPENAI_FIELDS
+        self.engine, self._root, self.exact = engine, root, engine in _EXTENDED
+        self.settings = ENGINES[str(engine)].settings if self.exact else OPENAI_FIELDS
+        self.options = ("stop", "json_schema", *(TEMPLATE_OPTIONS if self.exact else ()))
 
     def request(self, call: Call) -> tuple[str, Body]:
         body = {"max_tokens": call.max_tokens, "stream": call.stream, **self.fields(call)}
         body |= {k: v for k, v in [("model", self.model), ("seed", call.seed)] if v is not None}
-        body |= {name: value for name, value in self.stated(call).items() if name}
-        if schema := body.get("response_format"):
-            described = {"name": "answer", "schema": schema}
+        body |= call.named(stop="stop")
+        if "json_schema" in call.options:
+            described = {"name": "answer", "schema": call.options["json_schema"]}
             body["response_format"] = {"type": "json_schema", "json_schema": described}
-        if is_chat(call.prompt):
+        if call.is_chat:
             body |= {"logprobs": True, "top_logprobs": call.top} if call.top else {}
-            body |= {"messages": call.prompt, **template_options(call.options)}
-            return f"{self._root}/chat/completions", body
+            return f"{self._root}/chat/completions", body | call.chat_fields
         body |= {"logprobs": call.top} if call.top else {}
         return f"{self._root}/completions", body | {"prompt": call.prompt}
 
@@ -76,14 +60,9 @@ class MlxLm(OpenAi):
 
     def __init__(self, http: Connection, model: str | None, root: str) -> None:
         super().__init__(http, model, root, "mlx-lm")
-        self.options = {"stop": "stop", "think": "", "template_options": ""}
+        self.settings = {*self.settings} - {"min_keep", "xtc_special_tokens"}
+        self.options = ("stop", *TEMPLATE_OPTIONS)
         self._spellings: dict[int, str] = {}
-
-    @property
-    def settings(self) -> Sequence[str]:
-        return [
-            k for k in ENGINES["mlx-lm"].settings if k not in ("min_keep", "xtc_special_tokens")
-        ]
 
     def raw(self, call: Call) -> bool:
         given = {name: call.settings.get(name) for name in _BEFORE_LOGPROBS}
@@ -96,7 +75,7 @@ class MlxLm(OpenAi):
         return fields
 
     def answers(self, call: Call) -> Generator[Body, None, None]:
-        if not (isinstance(call.prompt, str) or is_chat(call.prompt)):
+        if isinstance(call.prompt[0], int):
             raise WorkbenchError(f"{self.title} takes no token ids. Give text or messages.")
         if call.top and call.seed is None and call.settings.get("temperature") != 0:
             call = replace(call, seed=0)

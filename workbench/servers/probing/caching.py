@@ -4,9 +4,9 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 
 from workbench.sampling.evidence import Served
+from workbench.servers.chunks import Chunk
 from workbench.servers.probing.filters import OPENINGS
 from workbench.servers.probing.trials import Trials, Undecided, ranked
-from workbench.servers.responses import Chunk
 
 _STORY = "The old ferry left at dawn with a baker and two goats. Then"
 _ENDINGS = (" the baker opened the", " one of the goats ate the")

@@ -5,10 +5,10 @@ With a fixed seed, leaving a setting out writes the same text as stating its def
 
 import math
 
+from workbench.servers.chunks import Chunk
 from workbench.servers.probing.filters import OPENINGS
 from workbench.servers.probing.penalties import LOOPS
 from workbench.servers.probing.trials import Trials, Undecided, ranked
-from workbench.servers.responses import Chunk
 
 USUAL = {
     "temperature": (0.0, 0.6, 0.7, 0.8),

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from workbench.sampling.evidence import Served
+from workbench.servers.chunks import Chunk
 from workbench.servers.probing.report import HONOURED, IGNORED
 from workbench.servers.probing.trials import MARGIN, Trials, Undecided, gap, ranked, spelt
-from workbench.servers.responses import Chunk
 
 PENALTIES = ("repeat_penalty", "presence_penalty", "frequency_penalty")
 LOOPS = ("red blue red blue red", "one two one two one two one", "the cat and the dog and")

@@ -13,9 +13,9 @@ from workbench.sampling.engines.dialects import engine_named
 from workbench.sampling.evidence import Served
 from workbench.sampling.stages.catalogue import SETTINGS
 from workbench.servers.apis.base import SWITCHES, Api, Call
+from workbench.servers.chunks import Chunk, read_chunk
 from workbench.servers.connection import ServerError
 from workbench.servers.probing.report import HONOURED, REFUSED, UNKNOWN, Finding
-from workbench.servers.responses import Chunk, read_chunk
 
 # Logprobs closer than this may change places from rounding alone.
 MARGIN = 0.3

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,17 +11,20 @@ import httpx2
 
 from workbench.atomic import PathLike, atomic_path
 from workbench.errors import WorkbenchError
+from workbench.files.text import read_json
 
 FORMAT, VERSION = "mlx-workbench-recording", 1
-MAX_BYTES = 2**30
 _HEADERS = ("content-type", "server", "access-control-allow-methods")
 
 
-class Recorder:
-    """Keeps each request, less its headers, with as much of its answer as was read."""
+class ExchangeLog:
+    """Keeps each request, less its headers, with as much of its answer as was read.
 
-    def __init__(self, url: str) -> None:
-        self._url = url
+    `options` are the model, engine and top that `connect` was given.
+    """
+
+    def __init__(self, url: str, options: tuple[Any, ...]) -> None:
+        self._head = {"format": FORMAT, "version": VERSION, "url": url, "options": options}
         self._exchanges: list[dict[str, Any]] = []
 
     def keep(self, url: str, response: httpx2.Response, lines: Iterator[str]) -> Iterator[str]:
@@ -41,11 +43,10 @@ class Recorder:
                 kept.append(line)
             yield line
 
-    def save(self, path: PathLike, options: tuple[Any, ...]) -> None:
-        """Write what has passed so far, with the `options` that connect to it again."""
-        saved = {"format": FORMAT, "version": VERSION, "url": self._url, "options": options}
+    def save(self, path: PathLike) -> None:
+        """Write what has passed so far."""
         exchanges = [each | {"response": "".join(each["response"])} for each in self._exchanges]
-        content = json.dumps(saved | {"exchanges": exchanges}).encode()
+        content = json.dumps(self._head | {"exchanges": exchanges}).encode()
         with atomic_path(path) as partial:
             partial.write_bytes(gzip.compress(content, mtime=0))
 
@@ -56,9 +57,8 @@ class Playback(httpx2.BaseTransport):
     def __init__(self, path: PathLike) -> None:
         self._name = Path(path).name
         self._answers: dict[tuple[str, str], deque[tuple[int, Any, str]]] = defaultdict(deque)
+        saved = read_json(path)
         try:
-            with gzip.open(Path(path).expanduser()) as file:
-                saved = json.loads(file.read(MAX_BYTES))
             if (saved["format"], saved["version"]) != (FORMAT, VERSION):
                 raise ValueError("it has another format or version")
             self.url = str(saved["url"])
@@ -67,7 +67,7 @@ class Playback(httpx2.BaseTransport):
             for each in saved["exchanges"]:
                 answer = each["status"], each["headers"], each["response"]
                 self._answers[each["path"], each["request"]].append(answer)
-        except (OSError, EOFError, zlib.error, KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise WorkbenchError(
                 f"Cannot read {path} as a recording: {error}. Pass what server.save wrote."
             ) from None
