@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import cycle, islice
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -28,6 +29,10 @@ class Guess(NamedTuple):
     probs: np.ndarray
 
 
+# What a drafter needs before its next guess: a context, and tokens for it to read.
+Unread = tuple[Context, list[int]]
+
+
 class LookupDrafter:
     """Guesses that the text goes on as it did after the latest copy of its last few tokens."""
 
@@ -48,21 +53,21 @@ class LookupDrafter:
         """The run's tokens beyond the first `length` no longer hold."""
         self._follower, self._indexed = {}, 0
 
-    def propose(self, run: Run, count: int) -> list[Guess]:
-        """Up to `count` tokens to follow the run's own."""
+    def propose(self, run: Run, count: int, guesses: list[Guess]) -> Iterable[Unread]:
+        """Add up to `count` tokens to `guesses`. That takes no pass."""
+        if not count:
+            return ()
         tokens = run.tokens
         for end in range(self._indexed, len(tokens)):
             for n in self._NGRAMS:
                 if end >= n:
                     self._follower[tuple(tokens[end - n : end])] = end
-        self._indexed = length = len(tokens)
+        self._indexed = len(tokens)
         matches = (self._follower.get(tuple(tokens[-n:])) for n in self._NGRAMS)
-        source = next(filter(None, matches), None)
-        if source is None:
-            return []
-        for position in range(source, source + count):  # It may read its own guesses: a loop.
-            tokens.append(tokens[position])
-        return [Guess(token, np.array([token]), np.ones(1)) for token in tokens[length:]]
+        if source := next(filter(None, matches), None):
+            repeated = islice(cycle(tokens[source : source + count]), count)  # It may be a loop.
+            guesses += (Guess(token, np.array([token]), np.ones(1)) for token in repeated)
+        return ()
 
 
 class ModelDrafter:
@@ -74,7 +79,7 @@ class ModelDrafter:
         self.cost = min(weight_bytes(draft) / weight_bytes(target) + CHECK_COST, _HIGHEST_COST)
         self.context = Context(draft)
         self._width = target.vocab_size
-        # Until its first guess the context is that of the prompt, and forks share it.
+        # What `warm_up` reads. None from the first guess on; until then, forks share the context.
         self._prompt: list[int] | None = run.tokens if self._can_read(run.tokens) else []
         self._agreed = 0  # The context's first tokens, known to be the run's.
 
@@ -93,14 +98,18 @@ class ModelDrafter:
             step([next(self.context.feeds(self.context.stage(chunk), keep=0))])
         return bool(chunk)
 
-    def propose(self, run: Run, count: int) -> Generator[list[int], np.ndarray, list[Guess]]:
-        """Up to `count` guesses. It yields tokens for `context` to read, and is sent the logits."""
-        tokens, state, guesses = run.tokens, run.state, list[Guess]()
+    def propose(self, run: Run, count: int, guesses: list[Guess]) -> Iterator[Unread]:
+        """Add up to `count` tokens to `guesses`, yielding for a pass before each."""
         if (limit := self.context.model.max_positions) is not None:
-            count = min(count, limit - len(tokens))
-        unread = tokens[self._rewind_to(tokens) :] if count > 0 else tokens
+            count = min(count, limit - run.length)
+        if count <= 0:
+            self.context.leave_batch()
+            return
+        tokens, state = run.tokens, run.state
+        unread = tokens[self._rewind_to(tokens) :]
         while len(guesses) < count and self._can_read(unread):
-            logits = self._fitted((yield unread))
+            yield self.context, unread
+            logits = self._fitted(self.context.logits)
             if not guesses:
                 self.context.checkpoint()
             try:
@@ -110,7 +119,6 @@ class ModelDrafter:
                 break
             guesses.append(Guess(draw.token, draw.ids, draw.probs))
             unread = [draw.token]
-        return guesses
 
     def _rewind_to(self, tokens: list[int]) -> int:
         """Drop the guesses that the target refused, and say how many of `tokens` are held."""
@@ -142,21 +150,8 @@ Drafter = LookupDrafter | ModelDrafter
 def propose_all(wanted: Sequence[tuple[Drafter, Run, int]]) -> list[list[Guess]]:
     """Up to so many guesses from each drafter. Draft models make theirs in shared passes."""
     guesses: list[list[Guess]] = [[] for _ in wanted]
-    asking: dict[int, tuple[ModelDrafter, Any, np.ndarray | None]] = {}
-    for index, (drafter, run, count) in enumerate(wanted):
-        if isinstance(drafter, LookupDrafter):
-            guesses[index] = drafter.propose(run, count) if count else []
-        elif count:
-            asking[index] = drafter, drafter.propose(run, count), None
-        else:
-            drafter.context.leave_batch()
-    while asking:
-        unread = {}
-        for index, (_, proposal, logits) in asking.items():
-            try:
-                unread[index] = proposal.send(logits)
-            except StopIteration as done:
-                guesses[index] = done.value
-        rows = extend_together([asking[index][0].context for index in unread], [*unread.values()])
-        asking = {i: (*asking[i][:2], row[0]) for i, row in zip(unread, rows, strict=True)}
+    asked = zip(wanted, guesses, strict=True)
+    proposals = [iter(drafter.propose(run, count, its)) for (drafter, run, count), its in asked]
+    while unread := dict(filter(None, (next(proposal, None) for proposal in proposals))):
+        extend_together(list(unread), list(unread.values()))
     return guesses

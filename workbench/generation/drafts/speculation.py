@@ -25,11 +25,11 @@ from workbench.generation.run import Run
 from workbench.models.model import Model
 from workbench.sampling.draw import Draw
 
-_LENGTHS = (1, 3, 7, 15)  # Few, since each new shape of pass has a cost to set up.
+_LENGTHS = (1, 3, 7, 15)  # Of a draft. Few, since each new shape of pass takes time to set up.
 _FADE = 0.85  # The weight that earlier guesses keep, after each draft.
-# What drafting may lose, in plain steps: so much at once, and so much more with each round.
+# How many plain steps' time drafting may waste: at most in one stretch, and regained each round.
 _CREDIT, _ALLOWANCE = 3.0, 0.04
-# The first rounds and one in so many draft nothing, so that the run times its own plain steps.
+# The first 3 rounds and every 16th draft nothing, so that the run can time its own plain steps.
 _PLAIN_AT_FIRST, _PLAIN_EVERY = 3, 16
 
 
@@ -121,7 +121,7 @@ class Speculator:
 
 
 def speculate(drafting: Sequence[tuple[Speculator, Run]], lanes: int, most: int) -> bool:
-    """Give each speculator its guesses, up to `most`, for a pass of so many `lanes`.
+    """Give each speculator up to `most` guesses. `lanes` is how many share the next pass.
 
     False if the step went to a draft model's reading of the prompt instead.
     """
