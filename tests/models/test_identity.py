@@ -160,13 +160,12 @@ def test_a_damaged_fingerprint_matches_nothing(saved):
 
 def test_a_weight_of_2_gib_is_hashed_to_its_end():
     row, rows = mx.arange(2**14).astype(mx.bfloat16), 2**16 + 1
-    expected, digest = xxhash.xxh3_128(), xxhash.xxh3_128()
+    expected = xxhash.xxh3_128(b"large(65537, 16384)mlx.core.bfloat16")
     for data in [np.array(row.view(mx.uint16)).tobytes()] * rows:
         expected.update(data)
     module = module_of()
     module.large = mx.broadcast_to(row, (rows, len(row)))
-    identity.hash_array(digest, module.large)
-    assert digest.digest() == expected.digest()
+    assert identity.hash_arrays("", {"large": module.large}) == expected.hexdigest()
     assert len(wb.generate(wb.Model(module, kernels=False), PROMPT, max_tokens=1)) == 1
 
 

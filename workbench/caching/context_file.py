@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-import xxhash
 from mlx.utils import tree_map
 from safetensors import SafetensorError, safe_open
 
@@ -18,7 +17,7 @@ from workbench.caching.kinds import kind_of, layers_of, layout_of, nested_like
 from workbench.caching.layer import Cache, Layer
 from workbench.caching.lossy.policy import as_policy
 from workbench.errors import WorkbenchError
-from workbench.models.identity import hash_array
+from workbench.models.identity import hash_arrays
 from workbench.models.model import Model
 
 FORMAT = "mlx-workbench context"
@@ -153,8 +152,4 @@ class ContextFile:
 
 def _checksum(metadata: Mapping[str, str], arrays: Mapping[str, mx.array]) -> str:
     described = sorted(item for item in metadata.items() if item[0] != "checksum")
-    digest = xxhash.xxh3_128(json.dumps(described).encode())
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name}{tuple(array.shape)}{array.dtype}".encode())
-        hash_array(digest, array)
-    return digest.hexdigest()
+    return hash_arrays(json.dumps(described), arrays)

@@ -125,16 +125,16 @@ def version_1_fingerprint(module: nn.Module, arguments: Mapping[str, Any], kerne
     """What files hold that were saved before there was a probe: one hash, of weights and config."""
     weights = _weights(module)
     halves = any(weight.dtype in (mx.bfloat16, mx.float16) for _, weight in weights)
-    digest = xxhash.xxh3_128(repr((arguments, halves and not kernels)).encode())
-    for name, weight in weights:
-        digest.update(f"{name}{weight.shape}{weight.dtype}".encode())
-        hash_array(digest, weight)
+    return hash_arrays(repr((arguments, halves and not kernels)), dict(weights))
+
+
+def hash_arrays(description: str, arrays: Mapping[str, mx.array]) -> str:
+    """One hash of a text and of arrays of any size, with their names, shapes and types."""
+    digest = xxhash.xxh3_128(description.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name}{array.shape}{array.dtype}".encode())
+        _update(digest, _bits(array))
     return digest.hexdigest()
-
-
-def hash_array(digest: xxhash.xxh3_128, array: mx.array) -> None:
-    """Feed `digest` the bytes of an array of any size."""
-    _update(digest, _bits(array))
 
 
 def is_library_class(kind: type) -> bool:

@@ -20,7 +20,7 @@ from workbench.models.measurements import Measurements
 from workbench.models.rounding import Rounding, relative_error
 from workbench.models.tapped_pass import StockTaps, TappedPass
 from workbench.models.text.chat_format import ChatFormat, chat_format_of
-from workbench.models.text.prompts import Prompt, PromptLike, encode_chat, encode_text, untemplated
+from workbench.models.text.prompts import Prompt, PromptLike, encode_chat, encode_text
 from workbench.models.text.tokens import vocabulary_of
 from workbench.sampling.vocabulary import Vocabulary
 
@@ -312,7 +312,7 @@ class Model:
                 raise WorkbenchError("chat=False uses no template. Leave template_options out.")
             has_start = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
             tokens = encode_text(tokenizer, prompt, add_special_tokens=not has_start)
-            encoded = untemplated(tokens, prompt, self.chat_format)
+            encoded = Prompt(tokens, *self.chat_format.section_after(prompt))
         elif isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping):
             if chat is False:
                 raise WorkbenchError("chat=False needs a string, but the prompt holds messages.")
@@ -323,7 +323,7 @@ class Model:
         else:
             tokens = self.check_tokens(prompt)  # type: ignore[arg-type]
             tail = self.vocabulary.decode(tokens[-64:]) if self.vocabulary else ""
-            encoded = untemplated(tokens, tail, self.chat_format)
+            encoded = Prompt(tokens, *self.chat_format.section_after(tail))
         self._check_prompt(encoded.tokens)
         return encoded
 

@@ -1,8 +1,7 @@
 """Chat messages, checked and put in the forms that chat templates take."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from workbench.errors import WorkbenchError
@@ -12,16 +11,6 @@ Message = Mapping[str, Any]
 
 # A template reads earlier thinking from one of the first two.
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-
-
-def checked_chat(messages: Sequence[object]) -> Chat:
-    """Copies of `messages`, with content as text and each call's arguments as an object."""
-    return [_checked(message, index) for index, message in enumerate(messages)]
-
-
-def spellings(chat: Chat) -> list[Chat]:
-    """`chat`, and then with arguments as JSON text, which some templates need."""
-    return [chat, with_calls(chat, "arguments", partial(json.dumps, ensure_ascii=False))]
 
 
 def with_calls(chat: Chat, key: str, change: Callable[[Any], Any]) -> Chat:
@@ -36,7 +25,8 @@ def with_calls(chat: Chat, key: str, change: Callable[[Any], Any]) -> Chat:
     ]
 
 
-def _checked(given: object, index: int) -> dict[str, Any]:
+def checked_message(given: object, index: int) -> dict[str, Any]:
+    """A copy of a message, with its content as text and each call's arguments as an object."""
     if (
         not isinstance(given, Mapping)
         or not isinstance(given.get("role"), str)

@@ -1,11 +1,12 @@
 """Strings and chat messages as tokens, with the places where a later prompt is likely to differ."""
 
 import inspect
+import json
 import os
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, partial
 from itertools import count
@@ -17,7 +18,7 @@ from transformers import PreTrainedTokenizerBase
 from workbench.errors import WorkbenchError, truth, whole_text
 from workbench.files.chats import Chat
 from workbench.models.text.chat_format import ChatFormat
-from workbench.models.text.messages import Message, checked_chat, spellings, with_calls
+from workbench.models.text.messages import Message, checked_message, with_calls
 
 PromptLike = str | Sequence[Message] | Sequence[int]
 
@@ -36,10 +37,9 @@ class Prompt:
 
     tokens: list[int]
     in_thinking: bool = False
+    in_answer: bool = False
     # Finds at least the boundaries from a token count on. In a chat, each costs a rendering.
     find: Callable[[int], Sequence[int]] | None = field(default=None, repr=False, compare=False)
-    _: KW_ONLY
-    in_answer: bool = False
 
     @cached_property
     def boundaries(self) -> tuple[int, ...]:
@@ -49,12 +49,6 @@ class Prompt:
     def boundaries_from(self, start: int) -> tuple[int, ...]:
         """The boundaries that a context of `start` tokens has yet to pass."""
         return tuple(length for length in self.find(start) if length >= start) if self.find else ()
-
-
-def untemplated(tokens: list[int], text: str, chat_format: ChatFormat) -> Prompt:
-    """A prompt that no template made. `text` is what its tokens end with."""
-    in_thinking, in_answer = chat_format.section_after(text)
-    return Prompt(tokens, in_thinking, in_answer=in_answer)
 
 
 def encode_text(tokenizer: TokenizerWrapper, text: str, add_special_tokens: bool) -> list[int]:
@@ -78,7 +72,7 @@ def encode_chat(
     if not tokenizer.has_chat_template:
         raise WorkbenchError("This model has no chat template. Give the prompt as plain text.")
     render = _renderer(tokenizer, think, tools, template_options or {})
-    chat = _accepted_spelling(checked_chat(messages), render)
+    chat = _accepted_form([checked_message(m, index) for index, m in enumerate(messages)], render)
     last = chat[-1]
     continues = last["role"] == "assistant" and "tool_calls" not in last
     earlier = chat[:-1] if continues and len(chat) > 1 else chat
@@ -99,7 +93,7 @@ def encode_chat(
         text, in_answer = text + chat_format.answer_header, True
     tokens = encode_text(tokenizer, text, add_special_tokens=False)
     find = partial(_boundaries, tokenizer, chat, text, render)
-    return Prompt(tokens, in_thinking, find, in_answer=in_answer)
+    return Prompt(tokens, in_thinking, in_answer, find)
 
 
 def reads_clock(tokenizer: TokenizerWrapper | None) -> bool:
@@ -159,18 +153,17 @@ def _at_date(template: str, iso_date: Any) -> str:
     return re.sub(call, lambda match: repr(date.strftime(match[2])), template)
 
 
-def _accepted_spelling(chat: Chat, render: Callable[..., str]) -> Chat:
-    """The first spelling of `chat` that the template takes, with nothing left out."""
+def _accepted_form(chat: Chat, render: Callable[..., str]) -> Chat:
+    """`chat`, with the arguments of its calls as JSON text if the template needs that."""
     if all(m["role"] in ("user", "assistant") and "tool_calls" not in m for m in chat):
         return chat
     errors = []
-    for spelling in spellings(chat):
+    for form in (chat, with_calls(chat, "arguments", partial(json.dumps, ensure_ascii=False))):
         try:
-            _check_nothing_dropped(spelling, render)
+            _check_nothing_dropped(form, render)
+            return form
         except WorkbenchError as error:
             errors.append(error)
-        else:
-            return spelling
     raise errors[0]
 
 
