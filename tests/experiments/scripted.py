@@ -1,7 +1,7 @@
 """Sweep results whose runs a test dictates, with no model."""
 
-from workbench.experiments.analysis.outcome import Key, SweepRun
-from workbench.experiments.analysis.scored_metrics import Scoring
+from workbench.experiments.analysis.scoring import Scoring
+from workbench.experiments.analysis.sweep_run import RunKey, SweepRun
 from workbench.experiments.sweeps.plan import Plan, variants_of
 from workbench.experiments.sweeps.results import LabelledRun, SweepResults
 
@@ -14,13 +14,10 @@ def scripted(samplers, draw=lambda prompt, variant, seed: {}, prompts=3, seeds=1
     variants = variants_of(samplers, None)
     named = {str(prompt): str(prompt) for prompt in range(prompts)}
     rows = [
-        LabelledRun(
-            variant,
-            SweepRun(Key(prompt, variant.id, seed), prompt, **USUAL | draw(int(prompt), v, seed)),
-        )
-        for prompt in named
+        LabelledRun(variant, SweepRun(RunKey(p, variant.id, s), p, **USUAL | draw(int(p), v, s)))
+        for p in named
         for v, variant in enumerate(variants)
-        for seed in range(seeds)
+        for s in range(seeds)
     ]
     plan = Plan({"name": "scripted"}, {"max_tokens": 4}, named, variants)
     return SweepResults(plan, dict(enumerate(rows)), Scoring([run for _, run in rows]))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.support import examples
-from workbench.experiments.analysis.outcome import SweepRun
+from workbench.experiments.analysis.sweep_run import SweepRun
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 

@@ -12,7 +12,7 @@ from workbench.caching.inspection.tables import CacheTable, inspect_cache
 from workbench.caching.lossy.policy import CachePolicy, PolicyLike, as_policy
 from workbench.display import Shown, show
 from workbench.errors import one_of
-from workbench.experiments.sweeps.plan import several
+from workbench.experiments.arguments import several
 from workbench.experiments.teacher_forcing import (
     Meter,
     block_size,

@@ -1,12 +1,10 @@
 """Two models on the same texts: how far their predictions differ, and in which layer it begins."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import mlx.core as mx
 import numpy as np
 import pandas as pd
 
@@ -16,7 +14,8 @@ from workbench.display import Shown, show
 from workbench.errors import WorkbenchError
 from workbench.experiments import teacher_forcing
 from workbench.experiments.analysis.statistics import UNBOUNDED, estimate, pseudo_values
-from workbench.experiments.sweeps.plan import several
+from workbench.experiments.arguments import several_texts
+from workbench.generation.request import token_difference
 from workbench.models.model import Model, check_model
 from workbench.models.tapped_pass import as_numpy
 from workbench.models.taps import hidden_shape, tap
@@ -27,8 +26,6 @@ from workbench.traces.trace import Trace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Text = PromptLike | Trace
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,7 +125,7 @@ _MEANS = {
 def compare_models(
     first: Model,
     second: Model,
-    texts: Text | Iterable[Text],
+    texts: PromptLike | Trace | Iterable[PromptLike | Trace],
     sampler: Sampler | None = None,
     *,
     chat: bool | None = None,
@@ -140,7 +137,7 @@ def compare_models(
     """
     _check_pair(first, second)
     sampler = teacher_forcing.sampler_or_default(first, sampler)
-    listed = _listed(texts)
+    listed = several_texts("texts", texts)
     ids = [teacher_forcing.tokens_of(first, text, chat) for text in listed]
     for tokens in ids:
         second.encode(tokens)  # Its position limit may be lower.
@@ -244,24 +241,12 @@ def _figures(steps: pd.DataFrame) -> dict[str, Any]:
     return {"predictions": len(steps)} | teacher_forcing.summary_of(steps) | reference
 
 
-def _listed(texts: Any) -> list[Any]:
-    """One text or several, as a list of texts."""
-    if isinstance(texts, np.ndarray | mx.array):
-        texts = texts.tolist()
-    items = [texts] if isinstance(texts, Trace) else several("texts", texts)
-    return [items] if isinstance(items[0], Integral | Mapping) else items
-
-
 def _check_pair(first: Model, second: Model) -> None:
     check_model(first)
     check_model(second)
-    ours, theirs = first.vocabulary, second.vocabulary
-    if first.vocab_size != second.vocab_size:
-        difference = f"they have {first.vocab_size:,} and {second.vocab_size:,} tokens"
-    elif ours and theirs and ours.pieces != theirs.pieces:
-        token = next(n for n, piece in enumerate(ours.pieces) if piece != theirs.pieces[n])
-        difference = f"token {token} is {ours.label(token)!r} and {theirs.label(token)!r}"
-    else:
+    if first.vocab_size != second.vocab_size:  # Logits are compared id by id, padding included.
+        difference: str | None = f"they have {first.vocab_size:,} and {second.vocab_size:,} tokens"
+    elif not (difference := token_difference(first, second)):
         return
     raise WorkbenchError(
         f"{first.name} and {second.name} predict different vocabularies: {difference}. Compare "

@@ -326,21 +326,23 @@ def known_options(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def token_difference(first: Model, second: Model) -> str | None:
+    """How two models' token ids differ in meaning, if they do. Padding means nothing."""
+    ours, theirs = first.vocabulary, second.vocabulary
+    if ours is None or theirs is None:
+        sizes = first.vocab_size, second.vocab_size
+        return None if sizes[0] == sizes[1] else "they have {:,} and {:,} tokens".format(*sizes)
+    if ours.pieces != theirs.pieces:
+        for token, (a, b) in enumerate(zip_longest(ours.pieces, theirs.pieces, fillvalue=b"")):
+            if a != b:
+                return f"token {token} is {a!r} in one and {b!r} in the other"
+    return None
+
+
 def check_same_tokens(model: Model, other: Model, role: str) -> None:
     """Refuse a draft or a second model whose token ids mean something else."""
-    ours, theirs = model.vocabulary, other.vocabulary
-    if ours is None or theirs is None:
-        if model.vocab_size == other.vocab_size:
-            return
-        difference = f"they have {other.vocab_size:,} and {model.vocab_size:,} tokens"
-    elif ours.pieces == theirs.pieces:
+    if not (difference := token_difference(other, model)):
         return
-    else:
-        pairs = enumerate(zip_longest(theirs.pieces, ours.pieces, fillvalue=b""))
-        found = next(((token, a, b) for token, (a, b) in pairs if a != b), None)
-        if found is None:
-            return
-        difference = "token {} is {!r} in one and {!r} in the other".format(*found)
     or_lookup = ", or draft='lookup'" if role == "draft" else ""
     raise WorkbenchError(
         f"The {role} {other.name} and {model.name} have different tokenizers: {difference}. "

@@ -11,8 +11,8 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, one_of
 from workbench.experiments.analysis import statistics
-from workbench.experiments.analysis.named_metrics import POSITIVE, Metric, Runs
-from workbench.experiments.analysis.outcome import SweepRun
+from workbench.experiments.analysis.catalogue import POSITIVE, Metric, Runs
+from workbench.experiments.analysis.sweep_run import SweepRun
 from workbench.experiments.analysis.tables import (
     Table,
     describe,

@@ -8,7 +8,7 @@ from typing import Any
 from workbench.display import Shown
 from workbench.errors import WorkbenchError
 from workbench.experiments.analysis import reports
-from workbench.experiments.analysis.named_metrics import Metric
+from workbench.experiments.analysis.catalogue import Metric
 from workbench.experiments.analysis.reports import Group
 from workbench.experiments.analysis.tables import listed, number
 from workbench.sampling.sampler import Sampler

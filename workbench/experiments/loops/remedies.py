@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from workbench.atomic import PathLike
 from workbench.display import Shown
 from workbench.errors import WorkbenchError, one_of
-from workbench.experiments.analysis.named_metrics import BUILT_IN
-from workbench.experiments.analysis.outcome import SweepRun
+from workbench.experiments.analysis.catalogue import BUILT_IN
+from workbench.experiments.analysis.sweep_run import SweepRun
 from workbench.experiments.sweeps.results import SweepResults
 from workbench.experiments.sweeps.sweep import sweep
 from workbench.files.presets.exports import Export, export_preset

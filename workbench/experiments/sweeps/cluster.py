@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from workbench.errors import WorkbenchError, notice
-from workbench.experiments.sweeps.identity import (
+from workbench.experiments.sweeps.own_code import (
     MADE_UP,
     RUNS_WITH_PROBE,
     same_probe,
@@ -21,7 +21,7 @@ from workbench.experiments.sweeps.identity import (
     with_probes,
 )
 from workbench.experiments.sweeps.plan import Plan, Variant, identity_of
-from workbench.experiments.sweeps.retrace import reproduces
+from workbench.experiments.sweeps.rerun import reproduces
 from workbench.experiments.sweeps.scheduling import IN_FLIGHT, Job, Progress, blocks_of, run_jobs
 from workbench.generation.batcher import MAX_ROWS
 from workbench.models.model import Model

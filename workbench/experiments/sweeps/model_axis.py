@@ -8,10 +8,11 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from workbench.errors import WorkbenchError
-from workbench.experiments.analysis.outcome import Key
-from workbench.experiments.analysis.scored_metrics import Scoring
+from workbench.experiments.analysis.scoring import Scoring
+from workbench.experiments.analysis.sweep_run import RunKey
 from workbench.experiments.analysis.tables import listed
-from workbench.experiments.sweeps.plan import Plan, Variant, digest, several
+from workbench.experiments.arguments import several
+from workbench.experiments.sweeps.plan import Plan, Variant, digest
 from workbench.experiments.sweeps.results import LabelledRun, SweepResults
 from workbench.experiments.sweeps.scheduling import Work
 from workbench.experiments.sweeps.store import MANIFEST
@@ -79,9 +80,9 @@ def joined(parts: Mapping[str, SweepResults]) -> SweepResults:
     options = _undated(next(iter(parts.values())).plan.options)
     prompts: dict[str, Any] = {}
     columns: dict[str, Any] = {}
-    scores: dict[str, dict[Key, float]] = {}
+    scores: dict[str, dict[RunKey, float]] = {}
     variants: list[Variant] = []
-    read: dict[Key, str | None] = {}
+    read: dict[RunKey, str | None] = {}
     rows, sources = [], []
     for label, part in parts.items():
         own_options = _undated(part.plan.options)
@@ -97,7 +98,7 @@ def joined(parts: Mapping[str, SweepResults]) -> SweepResults:
         }
         variants += ours.values()
         for index, (variant, run) in part.rows.items():
-            key = Key(ids[run.key.prompt_id], ours[variant].id, run.seed)
+            key = RunKey(ids[run.key.prompt_id], ours[variant].id, run.seed)
             rows.append(LabelledRun(ours[variant], replace(run, key=key)))
             sources.append((part, index))
             for name, values in part.scoring.scores.items():

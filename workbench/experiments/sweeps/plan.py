@@ -5,17 +5,17 @@ import json
 import re
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 from workbench.caching.lossy.policy import CachePolicy, as_policy
 from workbench.errors import WorkbenchError
-from workbench.experiments.analysis.scored_metrics import is_built_in
+from workbench.experiments.analysis.scoring import is_built_in
 from workbench.experiments.analysis.tables import listed, tidy
+from workbench.experiments.arguments import several
 from workbench.generation.options import PROMPT_OPTIONS
 from workbench.generation.remote import Remote
 from workbench.generation.request import Request
@@ -25,10 +25,9 @@ from workbench.sampling.sampler import Sampler
 from workbench.sampling.stage import Stage
 from workbench.sampling.stages.catalogue import built_in
 
-Probe = Mapping[str, Sequence[float]]  # By text, what the stages did at each step.
+Effects = Mapping[str, Sequence[float]]  # By text, what the stages did at each step.
 
 EXACT = "exact"
-MAX_RUNS = 2_000_000
 _COLUMNS = {"row", "prompt", "prompt_index", "seed", "text", "answer", "tokens", "finish_reason"}
 _COLUMNS |= {"error", "runs", "failed", "sampler", "final_answer"}
 
@@ -38,14 +37,14 @@ class Variant:
     """A sampler under a cache policy.
 
     `id` joins a half for each with a hyphen. A half is a hash of its description, or random if it
-    has the user's code. A store knows that code by its behaviour: see `identity.py`.
+    has the user's code. A store knows that code by its behaviour: see `own_code.py`.
     """
 
     id: str
     sampler: Sampler
     policy: CachePolicy | None
     name: str | None = None
-    probe: Probe = field(default_factory=dict)
+    probe: Effects = field(default_factory=dict)
     model: str | None = None  # Its label where there are several, which also lengthen the id.
 
     @property
@@ -241,18 +240,6 @@ def variants_of(
         return replace(variant, id="-".join(halves))
 
     return [identified(Variant("", sampler, p, name)) for name, sampler in named for p in lossy]
-
-
-def several(what: str, given: Any) -> list[Any]:
-    """A non-empty list, from a collection or from one value. Strings and mappings are one value."""
-    many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
-    if not (items := list(islice(given, MAX_RUNS + 1)) if many else [given]):
-        raise WorkbenchError(
-            f"{what} is empty, so there would be no runs. Give at least one value."
-        )
-    if len(items) > MAX_RUNS:
-        raise WorkbenchError(f"{what} is past the limit of {MAX_RUNS:,} values. Use fewer.")
-    return items
 
 
 def _code(stage: Stage) -> tuple[object, ...]:

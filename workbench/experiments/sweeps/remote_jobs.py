@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from math import nan
 
-from workbench.experiments.analysis.outcome import SweepRun
+from workbench.experiments.analysis.sweep_run import SweepRun
 from workbench.experiments.sweeps.scheduling import Job, Progress
 from workbench.generation.remote import Remote
 from workbench.sampling.evidence import SeenVocabulary

@@ -16,14 +16,14 @@ from workbench.display import Shown, show
 from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.experiments import metrics
 from workbench.experiments.analysis import answers, reports
-from workbench.experiments.analysis.named_metrics import BUILT_IN, Metric
-from workbench.experiments.analysis.outcome import Key, SweepRun
+from workbench.experiments.analysis.catalogue import BUILT_IN, Metric
 from workbench.experiments.analysis.reports import Group
-from workbench.experiments.analysis.scored_metrics import Scoring, score_of
+from workbench.experiments.analysis.scoring import Scoring, score_of
+from workbench.experiments.analysis.sweep_run import RunKey, SweepRun
 from workbench.experiments.analysis.tables import Table, frame_to_csv, tidy
 from workbench.experiments.analysis.winner import Winner, pick
 from workbench.experiments.sweeps.plan import Plan, Variant, is_reserved
-from workbench.experiments.sweeps.retrace import reopen
+from workbench.experiments.sweeps.rerun import reopen
 from workbench.experiments.sweeps.scheduling import Work
 from workbench.experiments.sweeps.store import save_scores
 from workbench.generation.remote import Remote
@@ -165,7 +165,7 @@ class SweepResults(Shown):
 
     def read_answers(self, read: Callable[[str], object]) -> "SweepResults":
         """Find final answers with your own function, from a reply to its answer or None."""
-        found: dict[Key, str | None] = {}
+        found: dict[RunKey, str | None] = {}
         for key, run in self._sound.items():
             if not isinstance(answer := read(run.answer), str | Real | None):
                 raise WorkbenchError(f"An answer is text, a number or None, not {answer!r:.60}.")
@@ -344,14 +344,14 @@ class SweepResults(Shown):
         return list(map(self.metric, chosen))
 
     @cached_property
-    def _sound(self) -> dict[Key, SweepRun]:
+    def _sound(self) -> dict[RunKey, SweepRun]:
         return {run.key: run for _, run in self.rows.values() if not run.failed}
 
     def _source(self, row: int) -> tuple["SweepResults", int]:
         return self.sources[row] if self.sources else (self, row)
 
-    def _save(self, name: str, values: Mapping[Key, Any]) -> None:
-        by_store: dict[Path, dict[Key, Any]] = defaultdict(dict)
+    def _save(self, name: str, values: Mapping[RunKey, Any]) -> None:
+        by_store: dict[Path, dict[RunKey, Any]] = defaultdict(dict)
         for index, (_, run) in self.rows.items():
             source, row = self._source(index)
             if source.store and run.key in values:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from workbench.caching.budgets import MIB, budget
 from workbench.caching.lossy.policy import reading_of
 from workbench.experiments.analysis.confidence import Confidence
-from workbench.experiments.analysis.outcome import Key, SweepRun
+from workbench.experiments.analysis.sweep_run import RunKey, SweepRun
 from workbench.generation.batcher import MAX_ROWS, Batcher
 from workbench.generation.request import Request
 from workbench.generation.run import Run
@@ -23,7 +23,7 @@ IN_FLIGHT = 64
 
 
 class Job(NamedTuple):
-    key: Key
+    key: RunKey
     request: Request
     prompt: Prompt
     written: tuple[int, ...] = ()  # Its tokens from before an interrupt.

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.experiments.analysis.outcome import Key, SweepRun
-from workbench.experiments.analysis.scored_metrics import Scoring
+from workbench.experiments.analysis.scoring import Scoring
 from workbench.experiments.analysis.selection import distinct_positions
+from workbench.experiments.analysis.sweep_run import RunKey, SweepRun
 from workbench.experiments.sweeps.cluster import run_on_cluster
-from workbench.experiments.sweeps.identity import with_probes, with_stored_ids
+from workbench.experiments.sweeps.own_code import with_probes, with_stored_ids
 from workbench.experiments.sweeps.plan import Plan, Variant
 from workbench.experiments.sweeps.remote_jobs import run_remotely
 from workbench.experiments.sweeps.results import LabelledRun, SweepResults
@@ -46,8 +46,8 @@ class Session:
         self._unshared = math.nan  # What a server computes is unknown.
         if isinstance(model, Model):
             self._unshared = distinct_positions(texts, len(texts)) / sum(map(len, texts))
-        self.runs: dict[Key, SweepRun] = {}
-        self.unfinished: dict[Key, SweepRun] = {}
+        self.runs: dict[RunKey, SweepRun] = {}
+        self.unfinished: dict[RunKey, SweepRun] = {}
 
     def run(
         self, folder: Path | None, executor: Any, max_bytes: int | None, progress: bool
@@ -106,15 +106,15 @@ class Session:
             run, prompt=prompt, columns=columns, prompt_positions=length * self._unshared
         )
 
-    def _cells(self) -> list[tuple[Key, Any, Variant]]:
+    def _cells(self) -> list[tuple[RunKey, Any, Variant]]:
         return [
-            (Key(prompt_id, variant.id, seed), prompt, variant)
+            (RunKey(prompt_id, variant.id, seed), prompt, variant)
             for prompt_id, prompt, _ in self._prompts
             for variant in self.plan.variants
             for seed in self._seeds
         ]
 
-    def _job(self, key: Key, prompt: Any, variant: Variant) -> Job:
+    def _job(self, key: RunKey, prompt: Any, variant: Variant) -> Job:
         request = self.plan.request(prompt, variant, key.seed, record=False)
         if self._draft is not None:
             request = replace(request, draft=self._draft)

@@ -25,7 +25,7 @@ import pyarrow.parquet as pq
 
 from workbench.atomic import PathLike, atomic_path, write_text
 from workbench.errors import WorkbenchError, notice
-from workbench.experiments.analysis.outcome import Key, SweepRun
+from workbench.experiments.analysis.sweep_run import RunKey, SweepRun
 from workbench.experiments.sweeps.plan import Plan, Variant, digest, identity_of
 from workbench.files.text import read_json
 from workbench.generation.options import is_saved_amateur, saved_form, saved_options
@@ -105,7 +105,7 @@ def open_store(folder: Path, model: Model | Remote, plan: Plan) -> Iterator[Stor
         yield Store(folder, model, plan)
 
 
-def read_store(path: PathLike) -> tuple[Plan, dict[Key, SweepRun]]:
+def read_store(path: PathLike) -> tuple[Plan, dict[RunKey, SweepRun]]:
     """A store's plan, with variants rebuilt from their descriptions, and each of its runs once."""
     folder = store_folder(path)
     files = _parts(folder)  # Listed first: a writer's manifest is then new enough for all of them.
@@ -253,12 +253,12 @@ def _parts(folder: Path) -> list[Path]:
     return [*folder.glob(f"{FAILED}/part-*.parquet"), *folder.glob("part-*.parquet")]
 
 
-def _read_runs(files: Sequence[Path], manifest: Mapping[str, Any]) -> dict[Key, SweepRun]:
+def _read_runs(files: Sequence[Path], manifest: Mapping[str, Any]) -> dict[RunKey, SweepRun]:
     runs = {}
     for file in files:
         with _reading(file, "and sweep again") as table:
             for record in table.drop_columns(list(_LEGIBLE)).to_pylist():
-                key = Key(*map(record.pop, _KEY))
+                key = RunKey(*map(record.pop, _KEY))
                 if key.variant_id not in manifest["variants"]:
                     raise KeyError(key.variant_id)
                 record["tokens"] = tuple(record["tokens"])
@@ -280,18 +280,18 @@ def _reading(file: Path, then: str) -> Iterator[pa.Table]:
         ) from error
 
 
-def read_scores(folder: Path, only: str | None = None) -> dict[str, dict[Key, Any]]:
+def read_scores(folder: Path, only: str | None = None) -> dict[str, dict[RunKey, Any]]:
     """The values that `save_scores` kept, by name."""
     scores = {}
     for file in sorted(folder.glob(f"{SCORES}/score-{digest(only) if only else '*'}.parquet")):
         with _reading(file, "and score again") as table:
             columns = table.to_pydict()
-            keys = map(Key, *(columns[name] for name in _KEY))
+            keys = map(RunKey, *(columns[name] for name in _KEY))
             scores[columns["name"][0]] = dict(zip(keys, columns["value"], strict=True))
     return dict(sorted(scores.items()))
 
 
-def save_scores(folder: Path, name: str, values: Mapping[Key, Any]) -> None:
+def save_scores(folder: Path, name: str, values: Mapping[RunKey, Any]) -> None:
     """Keep a scorer's values. Older ones stay only if runs that both have show the same scorer."""
     try:
         old = read_scores(folder, name).get(name, {})

@@ -2,28 +2,25 @@
 
 import itertools
 import math
-import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
 from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError, notice, one_of, whole_number
-from workbench.experiments.analysis.scored_metrics import Scoring
+from workbench.experiments.analysis.scoring import Scoring
 from workbench.experiments.analysis.tables import tidy
+from workbench.experiments.arguments import several, several_texts
 from workbench.experiments.sweeps import cluster
 from workbench.experiments.sweeps.model_axis import folder_of, joined, named_models, stored_labels
 from workbench.experiments.sweeps.plan import (
-    MAX_RUNS,
     Plan,
     encode,
     identity_of,
     plain_prompt,
-    several,
     variants_of,
 )
 from workbench.experiments.sweeps.results import LabelledRun, SweepResults
@@ -46,7 +43,7 @@ from workbench.sampling.stages.catalogue import SETTINGS
 
 Models = Model | Remote | Sequence[Model | Remote] | Mapping[str, Model | Remote]
 
-MAX_SAMPLERS = 100_000
+MAX_SAMPLERS, MAX_RUNS = 100_000, 2_000_000
 
 
 def grid(base: Sampler | Stage | str | None = None, /, **lists: Any) -> list[Sampler]:
@@ -115,7 +112,7 @@ def sweep(
             stored = stored_options(folder_of(folder, label))
             options = {"stop_in_thinking": stored.get("stop_in_thinking", False)} | options
     options = _options(options | {"max_tokens": max_tokens})
-    listed, policies = _listed(prompts), several("cache_policy", cache_policy)
+    listed, policies = several_texts("prompts", prompts), several("cache_policy", cache_policy)
     if not isinstance(samplers, Mapping | None):
         samplers = several("samplers", samplers)
     seed_list, sessions = _seeds(seeds), {}
@@ -231,22 +228,6 @@ def _with_date(
     if stored := folder and stored_options(folder):
         date = {k: v for k, v in (stored.get("template_options") or {}).items() if k == CLOCK}
     return _options(options | {"template_options": date | (options["template_options"] or {})})
-
-
-def _listed(prompts: Any) -> list[Any]:
-    """A string, a chat, a record or a list of ids is one prompt."""
-    if isinstance(prompts, os.PathLike) or (
-        hasattr(prompts, "columns") and hasattr(prompts, "shape")
-    ):
-        raise WorkbenchError(
-            f"prompts is a {type(prompts).__name__}. Pass one column of a table or its "
-            ".to_dict('records'), or read a file with wb.load_prompts."
-        )
-    listed = several("prompts", prompts)
-    is_message = isinstance(listed[0], Mapping) and "prompt" not in listed[0]
-    if is_message or isinstance(listed[0], Integral):
-        return [prompts if isinstance(prompts, list) else listed]
-    return listed
 
 
 def _prompts(

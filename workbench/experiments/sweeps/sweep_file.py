@@ -6,8 +6,8 @@ from typing import Any
 
 from workbench.atomic import PathLike, atomic_path, writable_path
 from workbench.errors import WorkbenchError, one_of, whole_number
-from workbench.experiments.analysis.scored_metrics import runs_needed
-from workbench.experiments.sweeps.plan import several
+from workbench.experiments.analysis.scoring import runs_needed
+from workbench.experiments.arguments import several
 from workbench.experiments.sweeps.results import SweepResults
 from workbench.experiments.sweeps.sweep import grid, sweep
 from workbench.files.chats import is_message

@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.experiments.analysis.outcome import SweepRun
 from workbench.experiments.analysis.reports import failure_notes, metric_notes
+from workbench.experiments.analysis.sweep_run import SweepRun
 from workbench.experiments.analysis.tables import Table, level, number
 from workbench.experiments.analysis.winner import Winner
 from workbench.experiments.sweeps.results import SweepResults

@@ -14,9 +14,9 @@ from itertools import chain, zip_longest
 import numpy as np
 
 from workbench.errors import notice
-from workbench.experiments.analysis.outcome import SweepRun
-from workbench.experiments.sweeps.plan import Plan, Probe, Variant
-from workbench.experiments.sweeps.retrace import reproduces
+from workbench.experiments.analysis.sweep_run import SweepRun
+from workbench.experiments.sweeps.plan import Effects, Plan, Variant
+from workbench.experiments.sweeps.rerun import reproduces
 from workbench.generation.remote import Remote
 from workbench.models.model import Model
 from workbench.sampling.sampler import Sampler
@@ -82,7 +82,7 @@ def _effects(
     return effects + [_FAILED] * (steps - len(effects))
 
 
-def same_probe(first: Probe, second: Probe) -> bool:
+def same_probe(first: Effects, second: Effects) -> bool:
     """Whether two probes agree, within rounding, on every text that both have."""
     return all(
         math.isclose(a, b, rel_tol=0, abs_tol=_TOLERANCE)

@@ -12,7 +12,7 @@ import numpy as np
 from workbench.errors import WorkbenchError, suggestion
 from workbench.experiments import metrics
 from workbench.experiments.analysis import answers, selection, statistics
-from workbench.experiments.analysis.named_metrics import (
+from workbench.experiments.analysis.catalogue import (
     BUILT_IN,
     POSITIVE,
     SHARE,
@@ -21,9 +21,9 @@ from workbench.experiments.analysis.named_metrics import (
     mean_of,
     text_metric,
 )
-from workbench.experiments.analysis.outcome import Key, SweepRun
+from workbench.experiments.analysis.sweep_run import RunKey, SweepRun
 
-Scores = Mapping[Key, float]
+Scores = Mapping[RunKey, float]
 
 GRADED = ("accuracy", "unanswered")
 DEEPCONF_KEEPS = 90  # Percent: the paper's cautious setting. Its bold one is 10.
@@ -60,7 +60,7 @@ class Scoring:
 
     runs: Runs
     scores: Mapping[str, Scores] = field(default_factory=dict)
-    read: Mapping[Key, str | None] | None = None  # Final answers by the user's own function.
+    read: Mapping[RunKey, str | None] | None = None  # Final answers by the user's own function.
     stored: frozenset[str] = frozenset()  # The scores that only a store supplied.
 
     @cached_property
@@ -70,7 +70,7 @@ class Scoring:
         return {prompt_id: answers.right_answers(each) for prompt_id, each in given.items()}
 
     @cached_property
-    def final_answers(self) -> Mapping[Key, str | None]:
+    def final_answers(self) -> Mapping[RunKey, str | None]:
         """None for a reply with none. Failed runs, and those with no right answer, are absent."""
         if self.read is not None:
             return self.read

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from workbench.traces.trace import Trace
 
 
-class Key(NamedTuple):
+class RunKey(NamedTuple):
     """What decides a run, given the model and the sweep's options. The ids are content hashes."""
 
     prompt_id: str
@@ -20,7 +20,7 @@ class Key(NamedTuple):
 class SweepRun:
     """One finished run, as a scorer receives it."""
 
-    key: Key
+    key: RunKey
     prompt: Any  # As it was given: a string, messages or token ids.
     tokens: tuple[int, ...]
     text: str
@@ -57,7 +57,7 @@ class SweepRun:
         return self.error is not None
 
     @classmethod
-    def from_trace(cls, key: Key, prompt: Any, trace: Trace) -> "SweepRun":
+    def from_trace(cls, key: RunKey, prompt: Any, trace: Trace) -> "SweepRun":
         """The summary of a trace. One that is still running counts as interrupted."""
         surprise, distortion = (  # Rounded, so that an untouched distribution has exactly none.
             round(float(trace.column(name).mean()), 12) + 0.0 if len(trace) else math.nan

@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.experiments.analysis.outcome import SweepRun
+from workbench.experiments.analysis.sweep_run import SweepRun
 from workbench.experiments.metrics import first_difference
 from workbench.experiments.sweeps.plan import Plan, Variant, encode
 from workbench.experiments.sweeps.scheduling import Job, run_jobs

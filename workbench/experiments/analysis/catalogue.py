@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.experiments import metrics
 from workbench.experiments.analysis import statistics
-from workbench.experiments.analysis.outcome import SweepRun
+from workbench.experiments.analysis.sweep_run import SweepRun
 
 Runs = Sequence[SweepRun]
 
