@@ -30,40 +30,37 @@ def _process(processor: Processor, c: Candidates, history: History) -> np.ndarra
     return np.array(mx.array(result).astype(mx.float32))[0, c.ids]
 
 
-class Bridge:
-    """A sampler as mlx-lm's logits processor and sampler.
+def to_mlx_lm(
+    start: Callable[[np.ndarray], State], step: Callable[[Any, State, int], Draw], seed: int
+) -> dict[str, Any]:
+    """A sampler's `start` and `step` as mlx-lm's `logits_processors` and `sampler`.
 
     mlx-lm shows the history to processors only, so the chain runs there and the draw follows.
     """
+    noise_seed = signed_seed(seed)
+    draw: Draw | None = None
 
-    def __init__(
-        self,
-        start: Callable[[np.ndarray], State],
-        step: Callable[[Any, State, int], Draw],
-        seed: int,
-    ) -> None:
-        self.start, self.step = start, step
-        self.seed, self.noise_seed = seed, signed_seed(seed)
-        self.draw: Draw | None = None
-
-    def process(self, tokens: mx.array, logits: mx.array) -> mx.array:
+    def process(tokens: mx.array, logits: mx.array) -> mx.array:
+        nonlocal draw
         if logits.ndim != 2 or logits.shape[0] != 1:
             raise WorkbenchError(f"Logits of shape {logits.shape} are not one row. Pass (1, V).")
         seen = np.array(tokens)
-        if self.draw and len(seen) and np.array_equal(seen[:-1], self.draw.state.history.tokens):
-            state = self.draw.accept(seen[-1])
+        if draw and len(seen) and np.array_equal(seen[:-1], draw.state.history.tokens):
+            state = draw.accept(seen[-1])
         else:  # A new run, whose tokens so far are its prompt.
-            state = self.start(seen)
-        self.draw = self.step(logits[0], state, self.seed)
-        final = self.draw.path[-1]
+            state = start(seen)
+        draw = step(logits[0], state, seed)
+        final = draw.path[-1]
         return mx.array(final.spread(np.maximum(final.logprobs, -1e30), -np.inf)[None], mx.float32)
 
-    def sample(self, logprobs: mx.array) -> mx.array:
-        if self.draw is None:
+    def sample(logprobs: mx.array) -> mx.array:
+        if draw is None:
             raise WorkbenchError(
                 "This sampler needs its logits processor. Pass both: "
                 "mlx_lm.generate(model, tokenizer, prompt, **sampler.to_mlx_lm())."
             )
         # Drawn from what mlx-lm passes, so that the user's later processors still count.
         candidates = Candidates.of(logprobs.reshape(-1))
-        return mx.array([candidates.draw(self.noise_seed, self.draw.state.history.digest)])
+        return mx.array([candidates.draw(noise_seed, draw.state.history.digest)])
+
+    return {"sampler": sample, "logits_processors": [process]}

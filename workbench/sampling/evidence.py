@@ -162,8 +162,7 @@ class SeenVocabulary(Vocabulary):
 
     def __init__(self) -> None:
         super().__init__(())
-        self._pieces = _Pieces()
-        self.pieces: Any = self._pieces
+        self.pieces: Any = _Pieces()
         self.has_ids = False
         self._numbered: dict[tuple[bytes, int], int] = {}
 
@@ -175,9 +174,9 @@ class SeenVocabulary(Vocabulary):
                 token = self._numbered.setdefault((piece, copy), following)
             else:
                 token, self.has_ids = whole_number("A token id", token, 0, MOST_TOKENS), True
-            if piece or token not in self._pieces.seen:
-                self._pieces.seen[token] = piece
-            self._pieces.size = max(self._pieces.size, token + 1)
+            if piece or token not in self.pieces.seen:
+                self.pieces.seen[token] = piece
+            self.pieces.size = max(self.pieces.size, token + 1)
             return token
 
     def read(self, served: Served) -> tuple[int, Evidence]:
@@ -204,7 +203,7 @@ class SeenVocabulary(Vocabulary):
 
     def ids_of(self, text: str) -> list[int]:
         wanted = text.encode(errors="surrogatepass")
-        return [token for token, piece in list(self._pieces.seen.items()) if piece == wanted]
+        return [token for token, piece in list(self.pieces.seen.items()) if piece == wanted]
 
     def label(self, token: int) -> str:
         unspelt = f"#{token}" if self.has_ids else "<no text>"
@@ -213,7 +212,7 @@ class SeenVocabulary(Vocabulary):
     def to_json(self) -> dict[str, Any]:
         """A description in plain JSON values, which `from_json` reads."""
         with self._lock:
-            pieces = [[token, piece.hex()] for token, piece in self._pieces.seen.items()]
+            pieces = [[token, piece.hex()] for token, piece in self.pieces.seen.items()]
             numbered = [[token, copy] for (_, copy), token in self._numbered.items()]
         return {"has_ids": self.has_ids, "pieces": pieces, "numbered": numbered}
 
@@ -229,7 +228,7 @@ class SeenVocabulary(Vocabulary):
 
     @property
     def _key(self) -> tuple[object, ...]:
-        return self.has_ids, self._pieces.seen
+        return self.has_ids, self.pieces.seen
 
     @cached_property
     def _hash(self) -> int:

@@ -44,9 +44,8 @@ def _label(vocabulary: Vocabulary | None, token: int) -> str:
     return vocabulary.label(token) if vocabulary and token < len(vocabulary) else f"#{token}"
 
 
-def leading(candidates: Candidates, count: int, vocabulary: Vocabulary | None) -> list[Token]:
-    """The `count` likeliest candidates, in that order."""
-    ids = candidates.ranked(count)[:count]
+def _leading(candidates: Candidates, vocabulary: Vocabulary | None) -> list[Token]:
+    ids = candidates.ranked(LEADING)
     rows = ids.tolist(), candidates.probs_of(ids).tolist(), candidates.logits_of(ids).tolist()
     return [Token(i, _label(vocabulary, i), p, z) for i, p, z in zip(*rows, strict=True)]
 
@@ -108,10 +107,8 @@ class StageReport:
     def removed(self) -> int:
         if keeps_all(self.before, self.after):
             return 0
-        (fewest, most), (least_left, most_left) = (
-            bounds(count_of(self.before)),
-            bounds(self.survivors),
-        )
+        fewest, most = bounds(count_of(self.before))
+        least_left, most_left = bounds(self.survivors)
         return between(max(fewest - most_left, 0), most - least_left)
 
     @cached_property
@@ -133,11 +130,11 @@ class StageReport:
 
     @property
     def leading_before(self) -> list[Token]:
-        return leading(self.before, LEADING, self.vocabulary)
+        return _leading(self.before, self.vocabulary)
 
     @property
     def leading_after(self) -> list[Token]:
-        return leading(self.after, LEADING, self.vocabulary)
+        return _leading(self.after, self.vocabulary)
 
 
 class Explanation(Shown):

@@ -160,9 +160,8 @@ class Sampler(Shown):
         vocabulary: Vocabulary | None = None,
     ) -> Explanation:
         """What `sample` does, stage by stage. `logits` may be `Evidence`."""
-        return self.step(
-            kept_row(logits), self.start(prompt, generated, vocabulary), seed
-        ).explain()
+        state = self.start(prompt, generated, vocabulary)
+        return self.step(kept_row(logits), state, seed).explain()
 
     def start(
         self, prompt: Any = (), generated: Any = (), vocabulary: Vocabulary | None = None
@@ -255,10 +254,9 @@ class Sampler(Shown):
 
     def to_mlx_lm(self, seed: int = 0, vocabulary: Vocabulary | None = None) -> dict[str, Any]:
         """The `sampler` and `logits_processors` arguments of `mlx_lm.generate`."""
-        from workbench.sampling.adapters import Bridge  # Late, because it imports MLX.
+        from workbench.sampling.adapters import to_mlx_lm  # Late, because it imports MLX.
 
-        bridge = Bridge(partial(self.start, vocabulary=vocabulary), self.step, seed)
-        return {"sampler": bridge.sample, "logits_processors": [bridge.process]}
+        return to_mlx_lm(partial(self.start, vocabulary=vocabulary), self.step, seed)
 
     def __call__(self, *_: Any) -> NoReturn:
         """mlx-lm calls a sampler without the history, which penalties and the noise need."""

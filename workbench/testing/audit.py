@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
@@ -68,18 +68,18 @@ def audit_cache(
             raise WorkbenchError(f"{name} must be a function, not {function!r:.60}.")
     if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
         raise WorkbenchError(f"tolerance must be a number of at least 0, not {tolerance!r}.")
-    limit = whole_number("max_tokens", max_tokens, 2)
-    bench = _Bench(model, trim, copy, limit, tolerance, whole_number("seed", seed))
-    actions = ["trim"] * bool(bench.trim) + ["copy"] * bool(bench.copy)
-    drawn = random_sequences(actions, bench.landmarks, bench.max_tokens, seed)
-    tried = map(bench.failing_part, itertools.islice(drawn, whole_number("examples", examples, 1)))
-    failures = itertools.islice(filter(None, tried), _FAILURES_SHRUNK)
-    shortest = min((shrunk(steps, bench.failing_part) for steps in failures), key=cost, default=())
+    limit = min(whole_number("max_tokens", max_tokens, 2), model.max_positions or max_tokens)
+    auditor = _Auditor(model, trim, copy, limit, tolerance, whole_number("seed", seed))
+    actions = ["trim"] * bool(auditor.trim) + ["copy"] * bool(auditor.copy)
+    drawn = random_sequences(actions, auditor.landmarks, limit, seed)
+    tried = map(auditor.failing_part, islice(drawn, whole_number("examples", examples, 1)))
+    failures = islice(filter(None, tried), _FAILURES_SHRUNK)
+    shortest = min((shrunk(each, auditor.failing_part) for each in failures), key=cost, default=())
     if shortest:
-        failure = bench.outcomes[shortest]
-        return Audit(model.name, shortest, failure.error, bench.runs, str(failure.fault))
-    error = max(outcome.error for outcome in bench.outcomes.values())
-    return Audit(model.name, (), error, bench.runs, bench.clean_verdict(error))
+        failure = auditor.outcomes[shortest]
+        return Audit(model.name, shortest, failure.error, auditor.runs, str(failure.fault))
+    error = max(outcome.error for outcome in auditor.outcomes.values())
+    return Audit(model.name, (), error, auditor.runs, auditor.clean_verdict(error))
 
 
 @dataclass
@@ -89,32 +89,29 @@ class _Outcome:
     fault: str | None = None
 
 
-class _Bench:
+@dataclass(eq=False)
+class _Auditor:
     """Runs sequences of steps on the user's functions, or on a Context if there are none."""
 
-    def __init__(
-        self,
-        model: Model,
-        trim: Callable[..., Any] | None,
-        copy: Callable[[Any], Any] | None,
-        max_tokens: int,
-        tolerance: float | None,
-        seed: int,
-    ) -> None:
-        probe = Context(model)
+    model: Model
+    trim: Callable[..., Any] | None
+    copy: Callable[[Any], Any] | None
+    max_tokens: int
+    tolerance: float | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.on_context = self.trim is None and self.copy is None
+        if self.on_context:
+            self.trim, self.copy = Context.rewind, Context.fork
+        probe = Context(self.model)
         probe.extend([0])
         layers = layers_of(probe.cache)
-        held = [contents(layer) for layer in layers]
-        self.model, self.tolerance, self.seed = model, tolerance, seed
-        self.ours = trim is None and copy is None
-        self.trim = _rewind if self.ours else trim
-        self.copy = Context.fork if self.ours else copy
-        self.max_tokens = min(max_tokens, model.max_positions or max_tokens)
         self.landmarks = {size for layer in layers for size in kind_of(layer).landmarks(layer)}
-        self.quantized = any(layer.kind == "quantized" for layer in held)
+        self.quantized = any(contents(layer).kind == "quantized" for layer in layers)
         # Rounding can tip a number into a quantized cache's next bin.
         floor = Rounding.of(mx.bfloat16).floor if self.quantized else 0
-        self.rounding = Rounding(max(model.rounding.floor, floor))
+        self.rounding = Rounding(max(self.model.rounding.floor, floor))
         self.outcomes: dict[CacheOps, _Outcome] = {}
         self._fresh_logits = functools.lru_cache(128)(self._fresh_pass)
         self.runs = self.trims = self.declined = 0
@@ -143,7 +140,7 @@ class _Bench:
         return verdict
 
     def _perform(self, steps: Sequence[CacheOp], outcome: _Outcome) -> None:
-        first = Context(self.model) if self.ours else self.model.make_cache()
+        first = Context(self.model) if self.on_context else self.model.make_cache()
         caches: dict[str, Any] = {"cache": first}
         tokens: dict[str, list[int]] = {"cache": []}
         random_ids = np.random.default_rng(self.seed)
@@ -169,7 +166,7 @@ class _Bench:
                     return
 
     def _extend(self, cache: Any, ids: list[int]) -> np.ndarray:
-        if self.ours:
+        if self.on_context:
             return cache.extend(ids)
         return self.model.forward([ids], cache, int(len(ids) <= _LONGEST_CHECKED)).reshape(-1)
 
@@ -208,7 +205,3 @@ class _Bench:
                 " Nothing was trimmed or copied: the fault is in the model or its cache."
             )
         return False
-
-
-def _rewind(context: Context, count: int) -> None:
-    context.rewind(count)

@@ -30,7 +30,7 @@ _PHASE_SECONDS = 3
 _LONGEST_PROMPT, _LONGEST_TEXT, _LONGEST_CACHE = 512, 32, 2200
 _PACKAGES = ("mlx-workbench", "mlx", "mlx-lm", "numba")
 
-Tokens = Callable[[Model, list[int], int], Iterator[object]]
+Decoder = Callable[[Model, list[int], int], Iterator[object]]
 
 
 def check(model: Model, say: Callable[[str], object]) -> bool:
@@ -52,8 +52,8 @@ def check(model: Model, say: Callable[[str], object]) -> bool:
     if model.fallbacks:
         say(f"{'Left to stock MLX':<29}{len(model.fallbacks)} layers; see model.fallbacks")
     prefill, decode = _rates(_workbench, model, _room(model, 16), 4)
-    steps = _room(model, min(max(int(decode * _PHASE_SECONDS), 4), _LONGEST_TEXT))
-    length = _room(model, min(max(int(prefill * _PHASE_SECONDS), 16), _LONGEST_CACHE))
+    steps = _phase_tokens(model, decode, 4, _LONGEST_TEXT)
+    length = _phase_tokens(model, prefill, 16, _LONGEST_CACHE)
     say("")
     for name, promise in Promises(model, steps, length).by_name().items():
         section(name, promise, "ok: ")
@@ -104,21 +104,21 @@ def _rounding(model: Model) -> str:
 def _speeds(model: Model) -> str:
     """Both read the same prompt and decode greedily. The slower one sets the sizes."""
     prefill, decode = _rates(_mlx_lm, model, _room(model, 8), 2)
-    length = _room(model, min(max(int(prefill * _PHASE_SECONDS), 8), _LONGEST_PROMPT))
-    steps = _room(model, min(max(int(decode * _PHASE_SECONDS), 4), _LONGEST_TEXT))
-    ours, theirs = (_rates(tokens, model, length, steps) for tokens in (_workbench, _mlx_lm))
+    length = _phase_tokens(model, prefill, 8, _LONGEST_PROMPT)
+    steps = _phase_tokens(model, decode, 4, _LONGEST_TEXT)
+    ours, theirs = (_rates(each, model, length, steps) for each in (_workbench, _mlx_lm))
     return "\n".join(
         f"{name}: {a:,.1f}, and {b:,.1f} in mlx_lm ({a / b:.2f}x)"
         for name, a, b in zip((f"prefill of {length}", "decode"), ours, theirs, strict=True)
     )
 
 
-def _rates(tokens: Tokens, model: Model, length: int, steps: int) -> tuple[float, float]:
+def _rates(decoder: Decoder, model: Model, length: int, steps: int) -> tuple[float, float]:
     """Tokens a second of prefill and of decode: the better of two runs, as the first compiles."""
     rates = []
     for seed in range(2):
         prompt = np.random.default_rng(seed).integers(model.vocab_size, size=length).tolist()
-        times = [perf_counter(), *(perf_counter() for _ in tokens(model, prompt, steps + 1))]
+        times = [perf_counter(), *(perf_counter() for _ in decoder(model, prompt, steps + 1))]
         first, *later = (end - start for start, end in pairwise(times))
         rates.append((length / first, 1 / statistics.median(later)))
     prefills, decodes = zip(*rates, strict=True)
@@ -133,6 +133,11 @@ def _workbench(model: Model, prompt: list[int], count: int) -> Iterator[object]:
 def _mlx_lm(model: Model, prompt: list[int], count: int) -> Iterator[object]:
     yield from generate_step(mx.array(prompt), model.module, max_tokens=count)
     mx.synchronize()  # It runs a token ahead, which would be charged to the next timing.
+
+
+def _phase_tokens(model: Model, rate: float, least: int, most: int) -> int:
+    """How many tokens fill a phase at this rate, within the bounds."""
+    return _room(model, min(max(int(rate * _PHASE_SECONDS), least), most))
 
 
 def _room(model: Model, count: int) -> int:

@@ -7,8 +7,9 @@ before it, and all positions of a run share one matcher, which rolls to whicheve
 import re
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ NO_TOKENS = Vocabulary([])  # Enough to match text.
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
-class _Tokens:
+class _ByteTokenizer:
     """A vocabulary as llguidance takes it, followed by every single byte and an EOS of our own.
 
     The extra bytes let any text be matched, and the extra EOS serves models that have none.
@@ -47,7 +48,7 @@ class _Tokens:
 def _tokenizer(vocabulary: Vocabulary) -> "LLTokenizer":
     from llguidance import LLTokenizer, TokenizerWrapper
 
-    return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)))
+    return LLTokenizer(TokenizerWrapper(_ByteTokenizer(vocabulary)))
 
 
 @lru_cache(maxsize=COMPILED_GRAMMARS)
@@ -76,25 +77,35 @@ def _reason(matcher: "LLMatcher") -> str:
     return re.sub(r"^at \d+\(\d+\): ", "", message.splitlines()[0])[:500]
 
 
+@dataclass(slots=True, eq=False, repr=False)
+class _Path:
+    """The tokens so far, as a linked list. The empty path is the start of the grammar."""
+
+    before: Any = None
+    token: int = -1
+    length: int = 0
+
+
+@dataclass(eq=False)
 class _Cursor:
-    """The shared matcher, and the position it stands at."""
+    """The shared matcher, and the path that it has consumed."""
 
-    def __init__(self, matcher: "LLMatcher", width: int) -> None:
-        self.matcher = matcher
-        self.width = width
-        self.lock = threading.Lock()
-        self.path: _Path | None = None
+    matcher: "LLMatcher"
+    vocab_size: int
+    path: _Path
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def seek(self, target: "_Path | None") -> "LLMatcher":
-        here, there, back, ahead = self.path, target, 0, []
+    def seek(self, target: _Path) -> "LLMatcher":
+        """Roll back to where the two paths part, and consume the rest of `target`."""
+        here, there, ahead = self.path, target, []
         while here is not there:
-            if here is not None and (there is None or here.length >= there.length):
-                here, back = here.before, back + 1
-            elif there is not None:
+            if here.length >= there.length:
+                here = here.before
+            else:
                 ahead.append(there.token)
                 there = there.before
-        if back:
-            self.matcher.rollback(back)
+        if here is not self.path:
+            self.matcher.rollback(self.path.length - here.length)
         if ahead:
             self.matcher.consume_tokens(ahead[::-1])
         self.path = target
@@ -106,28 +117,18 @@ class _Cursor:
         return self.matcher
 
 
-class _Path:
-    __slots__ = ("before", "length", "token")
-
-    def __init__(self, before: "_Path | None", token: int) -> None:
-        self.before = before
-        self.token = token
-        self.length: int = before.length + 1 if before else 1
-
-
+@dataclass(slots=True, eq=False)
 class Position:
     """A place in a grammar. It may be kept, and asked about from any thread."""
 
-    __slots__ = ("_cursor", "_path")
-
-    def __init__(self, cursor: _Cursor, path: _Path | None = None) -> None:
-        self._cursor = cursor
-        self._path = path
+    _cursor: _Cursor
+    _path: _Path
 
     @classmethod
     def start(cls, source: str, vocabulary: Vocabulary) -> "Position":
         """The beginning of the grammar."""
-        return cls(_Cursor(compiled(source, vocabulary).deep_copy(), len(vocabulary)))
+        cursor = _Cursor(compiled(source, vocabulary).deep_copy(), len(vocabulary), _Path())
+        return cls(cursor, cursor.path)
 
     def after(self, tokens: Sequence[int]) -> "Position | None":
         """The position after `tokens`, or None if the grammar forbids them."""
@@ -138,12 +139,12 @@ class Position:
                 return None
         path = self._path
         for token in tokens:
-            path = _Path(path, token)
+            path = _Path(path, token, path.length + 1)
         return Position(self._cursor, path)
 
     def after_text(self, text: bytes) -> "Position | None":
         """As `after`, for bytes that need not be tokens."""
-        return self.after([self._cursor.width + byte for byte in text])
+        return self.after([self._cursor.vocab_size + byte for byte in text])
 
     def allowed(self) -> np.ndarray:
         """A new mask over the vocabulary: the tokens that continue the grammar, EOS aside."""
@@ -151,7 +152,7 @@ class Position:
             bits = self._cursor.seek(self._path).compute_bitmask()
             self._cursor.checked()
         packed = np.frombuffer(bits, np.uint8)
-        return np.unpackbits(packed, count=self._cursor.width, bitorder="little").view(bool)
+        return np.unpackbits(packed, count=self._cursor.vocab_size, bitorder="little").view(bool)
 
     def is_complete(self) -> bool:
         """Whether the text may end here."""

@@ -67,7 +67,7 @@ def _is_own(engine: Engine, stage: Stage, beside: list[Stage]) -> bool:
     shared = [name for name, setting in stage.settings.items() if setting.shared]
     return (
         replace(stage, given={}) == engine.stages.get(stage.name)
-        and _is_on(stage, stage.given)
+        and _is_set(stage, stage.given)
         and all(
             other.given.get(name) == stage.given.get(name)
             for name in shared
@@ -77,9 +77,10 @@ def _is_own(engine: Engine, stage: Stage, beside: list[Stage]) -> bool:
     )
 
 
-def _is_on(stage: Stage, settings: Mapping[str, Any]) -> bool:
-    switches = [name for name, setting in stage.settings.items() if not setting.shared]
-    return not switches or any(name in settings for name in switches)
+def _is_set(stage: Stage, settings: Mapping[str, Any]) -> bool:
+    """Whether `settings` names one of the stage's own, or the stage needs none."""
+    own = [name for name, setting in stage.settings.items() if not setting.shared]
+    return not own or any(name in settings for name in own)
 
 
 def unplaced(
@@ -94,7 +95,7 @@ def unplaced(
     return [
         name
         for name, stage in engine.stages.items()
-        if name not in order and stage.settings and _is_on(stage, active)
+        if name not in order and stage.settings and _is_set(stage, active)
     ]
 
 
@@ -116,7 +117,7 @@ def assemble(
     for index, entry in enumerate(order):
         stage = engine.stages[entry] if isinstance(entry, str) else entry
         if isinstance(entry, str):
-            if not _is_on(stage, settings):
+            if not _is_set(stage, settings):
                 continue
             stage = replace(stage, given={k: settings[k] for k in stage.settings if k in settings})
         for name, value in stage.values.items():
