@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from workbench.sampling.evidence import Served
 from workbench.servers.chunks import Chunk
 from workbench.servers.probing.filters import OPENINGS
+from workbench.servers.probing.report import Finding
 from workbench.servers.probing.trials import Trials, Undecided, ranked
 
 _STORY = "The old ferry left at dawn with a baker and two goats. Then"
@@ -15,7 +16,7 @@ _LEAST_FAULT = 0.2
 _MOST_ROUNDING = 0.125  # A step of bfloat16 at a logit of 16. More would hide a fault.
 
 
-def rounding(trials: Trials) -> tuple:
+def rounding(trials: Trials) -> Finding:
     """How far one step's logprobs differ between decoding and a fresh prefill."""
     prompt = _unseen(trials) + _ENDINGS[0]
     decoded = _greedy(trials, prompt, 6, cold=True).tokens
@@ -29,11 +30,11 @@ def rounding(trials: Trials) -> tuple:
     size = min(max([shift, *steps]), _MOST_ROUNDING)
     evidence = f"writing a text and reading it as a prompt differed by {shift:.2g}"
     evidence += f", and logprobs come in steps of {steps[0]:g}" if steps else ""
-    return f"about {size:.2g} nats", evidence, None, size
+    return Finding(f"about {size:.2g} nats", evidence, value=size)
 
 
-def warm(trials: Trials) -> tuple:
-    """New prompts, against the same again and again after a prompt that begins alike."""
+def warm(trials: Trials) -> Finding:
+    """A new prompt against its repeat, both straight away and after a prompt that begins alike."""
     shifts = []
     for ending, other in (_ENDINGS, _ENDINGS[::-1]):
         story = _unseen(trials)
@@ -44,7 +45,7 @@ def warm(trials: Trials) -> tuple:
     return _verdict(trials, shifts, "warm and cold")
 
 
-def concurrent(trials: Trials) -> tuple:
+def concurrent(trials: Trials) -> Finding:
     """Prompts one at a time, against the same at once."""
     prompts = OPENINGS[: min(trials.api.http.concurrency, 4)]
     if len(prompts) < 2:
@@ -57,16 +58,16 @@ def concurrent(trials: Trials) -> tuple:
     return _verdict(trials, shifts, f"alone and {len(prompts)} at once")
 
 
-def _verdict(trials: Trials, shifts: list[float], compared: str) -> tuple:
+def _verdict(trials: Trials, shifts: list[float], compared: str) -> Finding:
     if not shifts:
         raise Undecided("the model wrote nothing")
-    worst, limit = max(shifts), max(4 * (trials.findings["rounding"].value or 0), _LEAST_FAULT)
+    worst, limit = max(shifts), max(4 * (trials.found("rounding") or 0), _LEAST_FAULT)
     evidence = f"{compared}, {len(shifts)} steps differed by at most {worst:.2g} nats"
     evidence += f"; over {limit:.2g} is a fault"
     if worst > limit:  # Chebyshev's bound on rounding that large.
-        return "changes logprobs", evidence, (limit / 4 / worst) ** 2, worst, True
+        return Finding("changes logprobs", evidence, (limit / 4 / worst) ** 2, worst, amiss=True)
     answer = "within rounding" if worst else "no change"
-    return answer, evidence, 1 / (len(shifts) + 2), worst  # Laplace's rule, for the next step.
+    return Finding(answer, evidence, 1 / (len(shifts) + 2), worst)  # Laplace's rule of succession.
 
 
 def _unseen(trials: Trials) -> str:

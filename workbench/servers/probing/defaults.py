@@ -8,9 +8,10 @@ import math
 from workbench.servers.chunks import Chunk
 from workbench.servers.probing.filters import OPENINGS
 from workbench.servers.probing.penalties import LOOPS
+from workbench.servers.probing.report import Finding, yes_if
 from workbench.servers.probing.trials import Trials, Undecided, ranked
 
-USUAL = {
+_USUAL = {
     "temperature": (0.0, 0.6, 0.7, 0.8),
     "top_k": (20, 40, 50, 64),
     "top_p": (0.8, 0.9, 0.95),
@@ -19,31 +20,45 @@ USUAL = {
     "presence_penalty": (1.5,),
 }
 _TOKENS, _LONG = 6, 32
+_NONE_SEEN = "none seen"
 _ROUNDS = 3  # Seeds to try, while several values write the same text.
 
 
-def one_seed_one_text(trials: Trials) -> tuple:
+def one_seed_one_text(trials: Trials) -> Finding:
     """Whether a seed repeats its text, at a temperature where chance would not."""
-    if not trials.findings["draws vary"].value:
+    if not trials.found("draws vary"):
         raise Undecided("it needs draws that vary")
     prompt, seed = OPENINGS[0], next(trials.seeds)
     trials.ask(prompt)  # So that every run finds the prompt cache as warm.
     first = trials.ask(prompt, tokens=_TOKENS, seed=seed, top=True)
     texts = {first.text, *(trials.ask(prompt, tokens=_TOKENS, seed=seed).text for _ in range(2))}
     if len(texts) > 1:
-        return "no", f"one seed wrote {' and '.join(map(repr, sorted(texts)))}", 0.0, False, True
-    return "yes", f"one seed wrote {first.text!r} three times", _coincidence(first) ** 2, True
+        return yes_if(False, f"one seed wrote {' and '.join(map(repr, sorted(texts)))}", amiss=True)
+    return yes_if(True, f"one seed wrote {first.text!r} three times", _coincidence(first) ** 2)
 
 
-def default_of(trials: Trials, name: str) -> tuple:
-    """The usual values, and the one that the server states, that do as leaving `name` out does.
+def find_defaults(trials: Trials) -> None:
+    """A default can escape a few seeds, so look once more if the longer check shows one."""
+    names = [name for name in _USUAL if trials.found(name) and name in trials.off]
+    found: list[str] = []
+    for _ in range(2):
+        for name in [name for name in names if name not in found]:
+            trials.find("defaults", key := f"default {name}", _default_of, name)
+            if trials.findings[key].answer == _NONE_SEEN:
+                del trials.findings[key]  # The longer check speaks for it.
+            else:
+                found.append(name)
+        trials.find("defaults", "other defaults", _no_other, found)
+        if trials.findings["other defaults"].answer != "some":
+            break
 
-    The finding's value is empty if it is off, and else holds the default or None.
-    """
+
+def _default_of(trials: Trials, name: str) -> Finding:
+    """Which of the usual values, and the one that the server states, do as leaving `name` out."""
     _need_seed(trials)
     stated = trials.api.defaults().settings.get(name)
     off = trials.off[name]
-    values = sorted({*USUAL[name], off, *([] if stated is None else [stated])})
+    values = sorted({*_USUAL[name], off, *([] if stated is None else [stated])})
     prompt = LOOPS[0] if name.endswith("penalty") else OPENINGS[0]
     # Heat makes the tail matter, which is all that a filter changes.
     base = {"temperature": 2.0} if name in ("top_k", "top_p", "min_p") else {}
@@ -62,17 +77,17 @@ def default_of(trials: Trials, name: str) -> tuple:
         if len(values := [value for value in values if value != off and alike(value)]) < 2:
             break
     if off in values:
-        return "none seen", "", None, ()
+        return Finding(_NONE_SEEN, "")
     if not values:
-        return "on", f"left out, it acts like none of {tried} usual values, nor off", 0.0, (None,)
+        return Finding("on", f"left out, it acts like none of {tried} usual values, nor off", 0.0)
     answer = " or ".join(f"{value:g}" for value in values)
     evidence = f"of {tried} values, no other wrote the same {tokens} tokens as leaving it out"
     if values != [stated]:
         answer, evidence = f"about {answer}", f"{evidence}; one close to it could too"
-    return answer, evidence, doubt, (values[0] if len(values) == 1 else None,)
+    return Finding(answer, evidence, doubt, values[0] if len(values) == 1 else None)
 
 
-def no_other(trials: Trials, found: list[str]) -> tuple:
+def _no_other(trials: Trials, found: list[str]) -> Finding:
     """Whether turning off the defaults that were found is as good as turning off everything."""
     _need_seed(trials)
     prompt, seed = OPENINGS[0], next(trials.seeds)
@@ -80,14 +95,14 @@ def no_other(trials: Trials, found: list[str]) -> tuple:
     explicit = trials.ask(prompt, tokens=_LONG, seed=seed, top=True)
     others = [name for name in trials.off if name not in found]
     if trials.ask(prompt, tokens=_LONG, seed=seed, unsaid=others).text != explicit.text:
-        return "some", "leaving out all the other settings changed the text of a seed", 0.0
+        return Finding("some", "leaving out all the other settings changed the text of a seed", 0.0)
     tokens = len(explicit.tokens)
     evidence = f"leaving out all the other settings changed none of {tokens} tokens"
-    return "none seen", evidence, 0.95**tokens  # For a default that moves 5% of the mass.
+    return Finding(_NONE_SEEN, evidence, 0.95**tokens)  # For a default that moves 5% of the mass.
 
 
 def _need_seed(trials: Trials) -> None:
-    if not trials.findings["one seed, one text"].value:
+    if not trials.found("one seed, one text"):
         raise Undecided("it needs a seed to repeat its text")
 
 

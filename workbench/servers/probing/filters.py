@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from workbench.sampling.sampler import Sampler
-from workbench.servers.probing.report import HONOURED, IGNORED
+from workbench.servers.probing.report import Finding, honoured_if, yes_if
 from workbench.servers.probing.trials import MARGIN, Trials, Undecided, gap, ranked, spelt
 
 DOUBT = 1e-4  # Draw until a wrong answer is this unlikely.
@@ -59,10 +59,10 @@ def find_opening(trials: Trials) -> Opening | None:
     return min(found, key=lambda each: each.p[0] / each.p.sum(), default=None)
 
 
-def honours(trials: Trials, name: str, opening: Opening | None) -> tuple:
+def honours(trials: Trials, name: str, opening: Opening | None) -> Finding:
     """Whether a setting that should leave one token does."""
-    if opening is None or not trials.findings["draws vary"].value:
-        if name == "temperature" and trials.findings["draws vary"].value is False:
+    if opening is None or not trials.found("draws vary"):
+        if name == "temperature" and trials.found("draws vary") is False:
             return _honours_temperature_with_one_seed(trials)
         raise Undecided("no prompt gave varied draws with a clear favourite")
     if name == "xtc_probability":
@@ -79,18 +79,16 @@ def honours(trials: Trials, name: str, opening: Opening | None) -> tuple:
         "mirostat": {"mirostat": 2, "mirostat_tau": 0.01},
         "logit_bias": {"logit_bias": {100: 100.0}},
     }
-    settings = decisive[name]
     # A third token is asked for, since rounding could swap two that a filter finds nearly equal.
-    same, evidence, doubt = _draw(trials, opening, settings, _share_if_off(trials, opening), 3)
-    return HONOURED if same else IGNORED, evidence, doubt, same, not same
+    return honoured_if(*_draw(trials, opening, decisive[name], _share_if_off(trials, opening), 3))
 
 
-def draws_vary(trials: Trials, opening: Opening | None) -> tuple:
+def draws_vary(trials: Trials, opening: Opening | None) -> Finding:
     """The control: with every sampler off, draws from different seeds must differ."""
     if opening is None:
         raise Undecided("no prompt had a clear favourite among several likely tokens")
     same, evidence, doubt = _draw(trials, opening, {"temperature": 1.0}, opening.share(Sampler()))
-    return "no" if same else "yes", evidence, doubt, not same, same
+    return yes_if(not same, evidence, doubt, amiss=same)
 
 
 def _order_settings(trials: Trials, pair: tuple[str, str], opening: Opening) -> dict[str, Any]:
@@ -103,20 +101,19 @@ def _order_settings(trials: Trials, pair: tuple[str, str], opening: Opening) -> 
     return {"temperature": hot, "min_p": _rounded(p[1] / p[0] * math.exp(0.7 * MARGIN))}
 
 
-def comes_first(trials: Trials, pair: tuple[str, str], opening: Opening) -> tuple:
+def comes_first(trials: Trials, pair: tuple[str, str], opening: Opening) -> Finding:
     """Whether the first of the pair runs before the second."""
     trials.need(*pair)
     settings = _order_settings(trials, pair, opening)
     forward, backward = (opening.share(Sampler(order=o, **settings)) for o in (pair, pair[::-1]))
     # The floor allows for a top-k of the server's that cannot be turned off.
     same, evidence, doubt = _draw(trials, opening, settings, max(min(forward, backward), 0.4))
-    first = same == (forward > backward)
-    return "yes" if first else "no", evidence, doubt, first
+    return yes_if(same == (forward > backward), evidence, doubt)
 
 
 def _share_if_off(trials: Trials, opening: Opening) -> float:
-    """At most how likely one token is, even if the server cuts the tail or cools of itself."""
-    cooled = "temperature" in trials.findings and not trials.honours("temperature")
+    """At most how likely one token is, even under a top-k or a low temperature of the server's."""
+    cooled = "temperature" in trials.findings and not trials.found("temperature")
     weights = opening.p ** (1 / 0.6 if cooled else 1)
     return float(weights[0] / weights.sum())
 
@@ -139,16 +136,16 @@ def _draw(
     raise Undecided(f"{spelt(settings)} drew just two tokens in {_MOST_DRAWS} draws")
 
 
-def _honours_temperature_with_one_seed(trials: Trials) -> tuple:
+def _honours_temperature_with_one_seed(trials: Trials) -> Finding:
     """Draws that never vary are greedy, or else all come from one seed of the server's own."""
     cold, hot = (trials.ask(OPENINGS[0], {"temperature": t}, 8).text for t in (0.0, 2.0))
     if cold != hot:
-        return HONOURED, f"temperature 0 wrote {cold!r}, and 2 wrote {hot!r}", 0.0, True
+        return honoured_if(True, f"temperature 0 wrote {cold!r}, and 2 wrote {hot!r}")
     doubt = trials.findings["draws vary"].doubt
-    return IGNORED, f"temperatures 0 and 2 both wrote {cold!r}", doubt, False, True
+    return honoured_if(False, f"temperatures 0 and 2 both wrote {cold!r}", doubt)
 
 
-def _honours_xtc(trials: Trials, opening: Opening) -> tuple:
+def _honours_xtc(trials: Trials, opening: Opening) -> Finding:
     """With a low threshold, XTC removes all the likely tokens."""
     p = opening.p
     settings = {"xtc_probability": 1.0, "xtc_threshold": _rounded(p[-1] * math.exp(-MARGIN))}
@@ -162,14 +159,14 @@ def _honours_xtc(trials: Trials, opening: Opening) -> tuple:
         hits += text.strip() in removed
         if hits == 3:  # One could be a rare token that differs from a likely one only by a space.
             evidence = f"{spelt(settings)} drew 3 tokens that it removes, in {draws} draws"
-            return IGNORED, evidence, 0.0, False, True
+            return honoured_if(False, evidence)
         doubt = sum(
             math.comb(draws, k) * mass**k * (1 - mass) ** (draws - k) for k in range(hits + 1)
         )
         if doubt < DOUBT:
             break
     evidence = f"{spelt(settings)} drew {hits} of {draws} from the likeliest {mass:.0%}"
-    return HONOURED, evidence, float(doubt), True
+    return honoured_if(True, evidence, float(doubt))
 
 
 def _rounded(value: float) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 
 from workbench.sampling.evidence import Served
 from workbench.servers.chunks import Chunk
-from workbench.servers.probing.report import HONOURED, IGNORED
+from workbench.servers.probing.report import Finding, honoured_if, yes_if
 from workbench.servers.probing.trials import MARGIN, Trials, Undecided, gap, ranked, spelt
 
 PENALTIES = ("repeat_penalty", "presence_penalty", "frequency_penalty")
@@ -21,38 +21,37 @@ _LEAST_LOGIT = 7  # Assumed of a leading token: a repeat penalty divides it, and
 _FILLERS = (2, 11, 30)  # Either side of the usual windows, 20 and 64.
 
 
-def honours(trials: Trials, name: str) -> tuple:
+def honours(trials: Trials, name: str) -> Finding:
     """Whether a heavy penalty changes a greedy text that repeats itself."""
     settings = _heavy(trials, name)
     for prompt in LOOPS:
         plain = trials.unpenalised(prompt, _TOKENS)
         text = trials.ask(prompt, trials.greedy() | settings, _TOKENS).text
-        step = _parting(plain, text)
+        step = _first_difference(plain, text)
         if step is not None and gap(plain.tokens[step]) > MARGIN:
-            evidence = f"{spelt(settings)} turned {plain.text!r} into {text!r}"
-            return HONOURED, evidence, 0.0, True
+            return honoured_if(True, f"{spelt(settings)} turned {plain.text!r} into {text!r}")
         # Count generated tokens only, so that this holds whatever history it sees.
         if step is None and any(_overturned(plain.tokens, prompt, settings, False)):
             evidence = f"{spelt(settings)} left the repeats in {text!r} as they were"
-            return IGNORED, evidence, 0.0, False, True
+            return honoured_if(False, evidence)
     raise Undecided("no repeated token had a lead that this penalty must overturn")
 
 
-def sees_prompt(trials: Trials, name: str) -> tuple:
+def sees_prompt(trials: Trials, name: str) -> Finding:
     """Whether the penalty moves a first token that only the prompt has."""
     trials.need(name)
     for prompt in LOOPS:
         if (moved := _moves(trials, prompt, _heavy(trials, name), _TOKENS)) is not None:
             evidence = f"after {prompt!r}, it {'changed' if moved else 'left'} the first token"
-            return "yes" if moved else "no", evidence, 0.0, moved
+            return yes_if(moved, evidence)
     raise Undecided("no first token had a lead that this penalty must overturn")
 
 
-def window(trials: Trials) -> tuple:
+def window(trials: Trials) -> Finding:
     """How far back the penalties look, unasked: bounds in tokens."""
-    settings, low, high = _seeing(trials), 0, math.inf
+    settings, low, high = _on_prompt(trials), 0, math.inf
     for fillers in _FILLERS:
-        prompt, distance = _recall(fillers)
+        prompt, distance = _planted(fillers)
         moved = _moves(trials, prompt, settings)
         if moved is False:
             high = distance
@@ -64,27 +63,27 @@ def window(trials: Trials) -> tuple:
     seen = [f"penalised about {low} tokens back"] * (low > 0)
     seen += [f"left alone about {high} tokens back"] * (high < math.inf)
     evidence = f"a word was {', and '.join(seen)}"
-    return f"{' and '.join(bounds)} tokens", evidence, 0.0, (low, high)
+    return Finding(f"{' and '.join(bounds)} tokens", evidence, 0.0, (low, high))
 
 
-def honours_window(trials: Trials) -> tuple:
+def honours_window(trials: Trials) -> Finding:
     """Whether a short window hides a word that the default one sees."""
-    settings, (prompt, distance) = _seeing(trials), _recall(_FILLERS[0])
+    settings, (prompt, distance) = _on_prompt(trials), _planted(_FILLERS[0])
     if not _moves(trials, prompt, settings):
         raise Undecided("the default window did not reach the word that was planted")
     seen = _moves(trials, prompt, settings | {"repeat_last_n": 3})
     evidence = f"repeat_last_n=3 {'still saw' if seen else 'hid'} a word {distance} tokens back"
-    return IGNORED if seen else HONOURED, evidence, 0.0, not seen, bool(seen)
+    return honoured_if(not seen, evidence)
 
 
 def _heavy(trials: Trials, name: str) -> dict[str, Any]:
     return {name: trials.most(name, 10 if name == "repeat_penalty" else 100)}
 
 
-def _seeing(trials: Trials) -> dict[str, Any]:
+def _on_prompt(trials: Trials) -> dict[str, Any]:
+    """A heavy penalty that is known to see the prompt."""
     for name in PENALTIES[::-1]:
-        finding = trials.findings.get(f"{name} sees the prompt")
-        if finding and finding.value:
+        if trials.found(f"{name} sees the prompt"):
             return _heavy(trials, name)
     raise Undecided("it needs a penalty that sees the prompt")
 
@@ -98,7 +97,7 @@ def _moves(trials: Trials, prompt: str, settings: dict[str, Any], tokens: int = 
     return text.strip() != ranked(steps[0])[0][0].strip()
 
 
-def _recall(fillers: int) -> tuple[str, int]:
+def _planted(fillers: int) -> tuple[str, int]:
     """A prompt whose next word occurs once before, and about how many tokens back."""
     return f"Take five{' and so on' * fillers}. Count: one two three four", 3 * fillers + 8
 
@@ -129,7 +128,7 @@ def _overturned(
         text += best
 
 
-def _parting(plain: Chunk, text: str) -> int | None:
+def _first_difference(plain: Chunk, text: str) -> int | None:
     """The first step of `plain` that `text` does not follow."""
     if text == plain.text:
         return None

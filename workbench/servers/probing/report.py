@@ -1,6 +1,6 @@
 """What a probe found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from workbench.display import Shown, show
@@ -20,13 +20,21 @@ class Finding:
     It is 0 where the other answer rules out what was seen, and None where there is no answer.
     """
 
-    topic: str
-    name: str
+    topic: str = field(default="", kw_only=True)  # `Trials.find` fills in these two.
+    name: str = field(default="", kw_only=True)
     answer: str
     evidence: str
     doubt: float | None = None
     value: Any = None  # The answer, for a program.
     amiss: bool = False
+
+
+def honoured_if(worked: bool, evidence: str, doubt: float | None = 0.0) -> Finding:
+    return Finding(HONOURED if worked else IGNORED, evidence, doubt, worked, amiss=not worked)
+
+
+def yes_if(value: bool, evidence: str, doubt: float = 0.0, amiss: bool = False) -> Finding:
+    return Finding("yes" if value else "no", evidence, doubt, value, amiss)
 
 
 @dataclass(frozen=True)
@@ -51,8 +59,8 @@ class Probe(Shown):
     @property
     def defaults(self) -> dict[str, float | None]:
         """What it applies unasked. None is on, at a value that was not found."""
-        found = (f for f in self.findings if f.topic == "defaults" and f.value)
-        return {f.name.removeprefix("default "): f.value[0] for f in found}
+        found = (f for f in self.findings if f.name.startswith("default ") and f.answer != UNKNOWN)
+        return {f.name.removeprefix("default "): f.value for f in found if f.topic == "defaults"}
 
     @property
     def amiss(self) -> list[Finding]:

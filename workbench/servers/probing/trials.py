@@ -15,7 +15,7 @@ from workbench.sampling.stages.catalogue import SETTINGS
 from workbench.servers.apis.base import SWITCHES, Api, Call
 from workbench.servers.chunks import Chunk, read_chunk
 from workbench.servers.connection import ServerError
-from workbench.servers.probing.report import HONOURED, REFUSED, UNKNOWN, Finding
+from workbench.servers.probing.report import REFUSED, UNKNOWN, Finding
 
 # Logprobs closer than this may change places from rounding alone.
 MARGIN = 0.3
@@ -97,34 +97,32 @@ class Trials:
             raise self.api.http.error(f"gave an answer that cannot be read. {error}") from None
         return chunk._replace(text=chunk.text.lstrip(" "))  # As some servers do.
 
-    def find(self, topic: str, name: str, experiment: Callable[..., tuple], *given: Any) -> Finding:
-        """Run an experiment, which returns a finding's fields from `answer` on, and keep it."""
+    def find(self, topic: str, name: str, experiment: Callable[..., Finding], *given: Any) -> None:
+        """Run an experiment on these trials, and keep its finding."""
         try:
-            finding = Finding(topic, name, *experiment(self, *given))
+            finding = experiment(self, *given)
         except Undecided as reason:
-            finding = Finding(topic, name, UNKNOWN, str(reason))
+            finding = Finding(UNKNOWN, str(reason))
         except ServerError as error:
-            if topic == "settings" and error.status in _REJECTED:
-                finding = Finding(topic, name, REFUSED, str(error), 0.0)
-            elif error.status in (*_REJECTED, 500):
-                finding = Finding(topic, name, UNKNOWN, str(error))
-            else:
+            if error.status not in (*_REJECTED, 500):
                 raise
-        self.findings[name] = finding
-        return finding
+            refused = topic == "settings" and error.status in _REJECTED
+            finding = Finding(REFUSED, str(error), 0.0) if refused else Finding(UNKNOWN, str(error))
+        self.findings[name] = replace(finding, topic=topic, name=name)
 
-    def honours(self, name: str) -> bool:
-        return name in self.findings and self.findings[name].answer == HONOURED
+    def found(self, name: str) -> Any:
+        """A finding's value, such as whether a setting is honoured; None if there is none."""
+        return self.findings[name].value if name in self.findings else None
 
     def need(self, *names: str) -> None:
         """Give up on an experiment unless the server honours these settings."""
         for name in names:
-            if not self.honours(name):
+            if not self.found(name):
                 raise Undecided(f"it needs {name} to work")
 
     def greedy(self) -> dict[str, Any]:
         """Settings under which the server draws its likeliest token."""
-        if self.honours("top_k") and not self.honours("temperature"):
+        if self.found("top_k") and not self.found("temperature"):
             return {"top_k": 1}
         self.need("temperature")
         return {"temperature": 0.0}
