@@ -98,3 +98,9 @@ def test_a_small_reuse_is_not_badged_as_a_hit(model):
         trace = wb.generate(model, prompt, max_tokens=1, prefix_cache=prefix)
     for html in (trace.reuse._repr_html_(), prefix.inspect()._repr_html_()):
         assert ">partial<" in html and "3 of 111" in html and ">hit<" not in html
+
+
+def test_a_long_text_keeps_the_place_where_eviction_ends(model):
+    markup = wb.cache_fidelity(model, "ab" * 320, ["window200"])._repr_html_()
+    shares = re.findall(r"position (\d+): evicted from (\d+)%", markup)
+    assert {("439", "100"), ("440", "0")} <= set(shares) and len(shares) < 300

@@ -36,7 +36,6 @@ def short_labels(texts: Sequence[str], width: int) -> list[str]:
         if len(line) > width and (at := shared[line]) > 2 * _OPENING:
             start = line.rfind(" ", at - _OPENING, at) + 1 or at - _OPENING // 2
             line = f"{line[:_OPENING].rstrip()} … {line[start:]}"
-        cut = line if len(line) <= width else f"{line[: width - 1]}…"
-        return theme.printable(cut, keep="\u200c\u200d")
+        return theme.printable(theme.cut(line, width), keep="\u200c\u200d")
 
     return list(map(label, lines))

@@ -8,8 +8,8 @@ from workbench.views import theme
 from workbench.views.theme import Html, tag
 
 CSS = theme.stylesheet("views/shading.css")
-_WHOLE = 600  # Tokens. A longer text keeps its ends, and the surroundings of its darkest tokens.
-_DARKEST, _AROUND = 24, 10
+_WHOLE = 600  # Tokens. A longer text keeps its ends, its darkest tokens and its sharpest edges.
+_DARKEST, _EDGES, _AROUND = 24, 8, 10
 
 
 def shaded_text(
@@ -19,7 +19,8 @@ def shaded_text(
     count, parts, last = len(labels), [], -1
     shown = np.arange(count)
     if count > _WHOLE:
-        centres = [0, count - _AROUND, count - 3 * _AROUND, *np.argsort(-shades)[:_DARKEST]]
+        darkest, edges = (np.argsort(-by, kind="stable") for by in (shades, abs(np.diff(shades))))
+        centres = [0, count - _AROUND, count - 3 * _AROUND, *darkest[:_DARKEST], *edges[:_EDGES]]
         shown = np.unique(np.add.outer(centres, range(-_AROUND, _AROUND + 1)).clip(0, count - 1))
     for position in shown.tolist():
         if position > last + 1:

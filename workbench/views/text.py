@@ -34,16 +34,21 @@ _BREAK = "<wbr>"
 _WHITESPACE = str.maketrans({" ": f"{_BREAK}<i> </i>", "\n": "<u>↵</u>\n", "\t": "<u>⇥</u>"})
 
 
-def pieces(trace: Trace, start: int = 0) -> Iterator[tuple[Step, str]]:
-    """Each step from `start`, with its text. A split character goes to the token that ends it."""
+def spelled(trace: Trace, step: int, tokens: Iterable[int]) -> Iterator[str]:
+    """The text of `tokens` if written from `step`. A split character goes to its last token."""
+    if trace.vocabulary is None:
+        return (f" {trace.log.label(token)}" for token in tokens)
+    raw = trace.vocabulary.pieces
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-    for step in trace[max(start - 3, 0) :]:  # A character is at most four bytes.
-        if trace.vocabulary is None:
-            text = f" {step.text}"
-        else:
-            text = decoder.decode(trace.vocabulary.pieces[step.token]) or PART
-        if step.index >= start:
-            yield step, text
+    for before in trace[max(step - 3, 0) : step]:  # A character is at most four bytes.
+        decoder.decode(raw[before.token])
+    return (decoder.decode(raw[token]) or PART for token in tokens)
+
+
+def pieces(trace: Trace, start: int = 0) -> Iterator[tuple[Step, str]]:
+    """Each step from `start`, with its text."""
+    steps = trace[start:]
+    return zip(steps, spelled(trace, start, (step.token for step in steps)), strict=True)
 
 
 def excerpt(trace: Trace, start: int, stop: int) -> str:
@@ -71,11 +76,11 @@ def span(step: Step, piece: str, *classes: str, tip: str | None = None, style: s
 
 def shaded(piece: str, colour: str, classes: str, tip: str | None, style: str = "") -> Html:
     """One token on a colour, which is inline so that it outlives Jupyter's sanitizer."""
-    spelled = theme.escape(theme.printable(piece, keep="\n\t")).translate(_WHITESPACE)
-    inner = Html(spelled.removeprefix(_BREAK))  # Inside, it would strand an edge of the box.
+    markup = theme.escape(theme.printable(piece, keep="\n\t")).translate(_WHITESPACE)
+    inner = Html(markup.removeprefix(_BREAK))  # A leading break goes outside the token's box.
     content = inner if tip is None else tag("span", inner, title=tip)
     token = tag("span", content, cls=classes, style=f"background-color:{colour}{style}")
-    return Html(_BREAK * spelled.startswith(_BREAK) + token)
+    return Html(_BREAK * markup.startswith(_BREAK) + token)
 
 
 def passage(spans: Iterable[Html]) -> Html:
@@ -101,6 +106,11 @@ def ending(trace: Trace) -> str:
     if trace.finish_reason == "stop" and len(trace) and trace[-1].served:
         words = "ended by the model or a stop string"  # Most servers have one word for both.
     return f"{words}, with the grammar unfinished" if trace.cut_short else words
+
+
+def model_name(trace: Trace) -> str:
+    """The name of the model that wrote a trace, without its owner or folder."""
+    return str(trace.meta.get("model", "")).rpartition("/")[2]
 
 
 def prompt_text(trace: Trace) -> str:

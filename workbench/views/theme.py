@@ -6,9 +6,9 @@ way to emit markup is `tag` or an explicit `Html(...)`, and forgetting shows tag
     card(
         "Cache",
         stats({"tokens": 412, "held": size(9_400_000)}),
-        table(["layer", "last token", "used"], [[0, token(" sky"), bar(0.4, "40%")]]),
+        table(["layer", "last token", "used"], [[0, token(" sky"), bar(0.4)]]),
         legend({"hit": BLUE, "evicted": ORANGE}),
-        note("Layer 3 has wrapped.", kind="warning"),
+        warning("Layer 3 has wrapped."),
         facts=["SmolLM2", badge("exact", BLUE)],
     )
 
@@ -102,6 +102,11 @@ def readable(text: str) -> str:
     return printable(text, keep="\n\t\u200c\u200d")
 
 
+def cut(text: str, width: int) -> str:
+    """`text` in at most `width` characters."""
+    return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
 def token(label: str, colour: str | None = None, title: str | None = None) -> Html:
     """One token, or a few, as a chip with its whitespace visible."""
     style = colour and f"background-color:{tint(colour, 0.3)}"
@@ -139,17 +144,35 @@ def note(*children: object, kind: Literal["info", "warning", "error"] = "info") 
     return tag("div", *children, cls=f"wb-note wb-{kind}")
 
 
+def warning(*children: object) -> Html:
+    """A `note` of something that may mislead."""
+    return note(*children, kind="warning")
+
+
 def bar(share: float, label: object = None, colour: str = BLUE) -> Html:
-    """A horizontal bar filled to `share` of its track, followed by a label."""
+    """A horizontal bar filled to `share`, followed by a label or else by that percentage."""
     style = f"width:{_unit(share):.1%};background-color:{colour}"
     track = tag("span", tag("span", style=style), cls="wb-track")
-    return tag("span", track, None if label is None else tag("span", label), cls="wb-bar")
+    return tag("span", track, tag("span", label or percent(share)), cls="wb-bar")
 
 
-def meter(share: float, label: object, colour: str = BLUE) -> Html:
+def meter(share: float, label: object = None, colour: str = BLUE) -> Html:
     """A `bar` with its label on it, for a narrow column."""
     style = f"--share:{_unit(share):.1%};--tone:{tint(colour, 0.5)}"
-    return tag("span", label, cls="wb-meter", style=style)
+    return tag("span", label or percent(share), cls="wb-meter", style=style)
+
+
+def stack(parts: Iterable[tuple[float, str]]) -> Html:
+    """A bar of consecutive parts, each a share of the width and a colour."""
+    styles = (
+        f"width:{share:.2%};min-width:3px;background-color:{c}" for share, c in parts if share
+    )
+    return tag("div", *(tag("div", style=s) for s in styles), style="display:flex;height:12px")
+
+
+def cell(label: object, background: str, title: str | None = None) -> Html:
+    """A figure on a `heat`, for a table."""
+    return tag("span", label, cls="wb-cell", style=f"background-color:{background}", title=title)
 
 
 def stats(figures: Mapping[str, object]) -> Html:
@@ -160,25 +183,27 @@ def stats(figures: Mapping[str, object]) -> Html:
     return tag("div", *tiles, cls="wb-stats")
 
 
-def table(headers: Sequence[object], rows: Iterable[Sequence[object]], numeric: str = "") -> Html:
+def table(
+    headers: Sequence[object], rows: Iterable[Sequence[object]], align: str = "", cls: str = ""
+) -> Html:
     """A table that scrolls when large.
 
-    Numbers are formatted and their columns set right. `numeric` gives the alignment of each
+    Numbers are formatted and their columns set right. `align` gives the side of each
     column instead, as in `"lrr"`, for figures that are text already.
     """
     body = [list(row) for row in rows]
-    sides = numeric or [
+    sides = align or [
         "r" if any(isinstance(row[i], Real) for row in body) else "l" for i in range(len(headers))
     ]
     classes = ["wb-right" if side == "r" else None for side in sides]
 
-    def line(cell: str, values: Sequence[object]) -> Html:
+    def line(name: str, values: Sequence[object]) -> Html:
         pairs = zip(values, classes, strict=True)
-        return tag("tr", *(tag(cell, _shown(value), cls=cls) for value, cls in pairs))
+        return tag("tr", *(tag(name, _shown(value), cls=side) for value, side in pairs))
 
     top = tag("thead", line("th", headers))
     whole = tag("table", top, tag("tbody", *(line("td", row) for row in body)), cls="wb-table")
-    return tag("div", whole, cls="wb-scroll")
+    return tag("div", whole, cls=f"wb-scroll {cls}".strip())
 
 
 def legend(entries: Mapping[str, str], *more: object) -> Html:
@@ -191,6 +216,11 @@ def ramp(low: object, high: object, colour: str = ORANGE) -> Html:
     """The key to `heat`, between the labels of its two ends."""
     steps = (_swatch(heat(step / 5, colour)) for step in range(6))
     return tag("span", low, " ", tag("span", *steps, cls="wb-ramp"), " ", high)
+
+
+def row(*children: object) -> Html:
+    """Small parts in a line, which wraps."""
+    return tag("div", *children, cls="wb-row")
 
 
 def columns(*children: object) -> Html:

@@ -58,7 +58,7 @@ class Card(widgets.VBox):
 
     def lay_out(self, *parts: widgets.Widget) -> None:
         """Fill the card, and draw it for the first time."""
-        dead = tag("div", theme.note(_DEAD, kind="warning"), cls="wb-dead")
+        dead = tag("div", theme.warning(_DEAD), cls="wb-dead")
         sheet = widgets.HTML(theme.join([tag("style", Html(self._css)), dead]))
         self.children = [box("frame", sheet, _CardScript()), *parts]
         self.refresh()

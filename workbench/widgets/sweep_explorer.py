@@ -186,7 +186,7 @@ class SweepExplorer(Card):
     def _panel_html(self) -> Html:
         pivot, self.selection = self._pivot, None
         if pivot is None:
-            return theme.note("No run matches these menus.", kind="warning")
+            return theme.warning("No run matches these menus.")
         metric, values, chosen = self.results.metric(self._metric), {}, []
         for axis in (pivot.columns, pivot.index):
             levels, wanted = list(axis), self._setting.get(axis.name, axis[-1])

@@ -29,27 +29,27 @@ _KEY = (
 )
 
 
-def colour_of(kind: str) -> str:
-    return _COLOURS.get(kind, theme.GREY)
-
-
 def cache_html(cache: CacheTable) -> Html:
-    totals = {
-        "tokens": len(cache.text.tokens) or int(cache["offset"].fillna(0).max()),
-        **({"evicted": len(cache.evicted())} if cache.text.policy else {}),
-        "used": theme.size(cache["used_bytes"].sum()),
-        "allocated": theme.size(cache["allocated_bytes"].sum()),
-        "layers that can trim": f"{cache['can_trim'].sum()} of {len(cache)}",
-    }
+    trimming = f"{cache['can_trim'].sum()} of {len(cache)}"
     offsets = sorted(set(cache["offset"].dropna()) - {0})
     torn = f"The layers disagree on how many tokens they have seen: {', '.join(map(str, offsets))}."
     return theme.card(
         "Cache",
-        theme.stats(totals),
-        theme.note(torn, kind="warning") if len(offsets) > 1 else None,
+        theme.stats(totals(cache) | {"layers that can trim": trimming}),
+        theme.warning(torn) if len(offsets) > 1 else None,
         layers_table(cache),
         css=CSS,
     )
+
+
+def totals(cache: CacheTable) -> dict[str, object]:
+    """The headline figures."""
+    return {
+        "tokens": len(cache.text.tokens) or int(cache["offset"].fillna(0).max()),
+        **({"evicted": len(cache.evicted())} if cache.text.policy else {}),
+        "used": theme.size(cache["used_bytes"].sum()),
+        "allocated": theme.size(cache["allocated_bytes"].sum()),
+    }
 
 
 def layers_table(cache: CacheTable) -> Html:
@@ -66,23 +66,23 @@ def layers_table(cache: CacheTable) -> Html:
         for group in _groups(keys)
     ]
     headers = ["layers", "kind", "offset", "held", "dead", "used", "allocated", "dtype", "can trim"]
-    table = theme.table([*headers, "slots"], body, numeric="llrrrrrlll")
+    table = theme.table([*headers, "slots"], body, "llrrrrrlll")
     key = theme.legend({}, "Bytes are for each layer.", _KEY)
     return tag("div", table, key, cls="wb-layers")
 
 
 def _layer_row(row: Any, surveys: Sequence[Survey], text: Text) -> list[object]:
-    survey = surveys[0]
+    survey, colour = surveys[0], _COLOURS.get(row.kind, theme.GREY)
     if survey.states:
         shapes = ", ".join("×".join(map(str, shape[1:] or shape)) for shape, _ in survey.states)
         slots = theme.muted(f"no slots: state of {shapes}")
     else:
-        slots = _strip(survey, 0, text, colour_of(row.kind))
+        slots = _strip(survey, 0, text, colour)
     if len(survey.positions) > 1:
         slots = theme.join([slots, theme.muted(f"head 0 of {len(survey.positions)}")])
     return [
         _layer_names([survey.label for survey in surveys]),
-        theme.badge(row.kind, colour_of(row.kind)),
+        theme.badge(row.kind, colour),
         *("–" if count is pd.NA else int(count) for count in (row.offset, row.tokens)),
         int(np.sum((survey.positions[0] >= 0) & ~survey.live[0])) or "",
         theme.size(row.used_bytes),
@@ -101,7 +101,7 @@ def slots_html(slots: SlotTable) -> Html:
         for head in range(len(heads)):
             strip = _strip(surveys[group[0]], head, slots.text, theme.BLUE, cells=2 * _CELLS)
             body.append([names, head if len(heads) > 1 else "all", strip])
-    table = tag("div", theme.table(["layers", "head", "slots"], body, "lll"), cls="wb-layers")
+    table = theme.table(["layers", "head", "slots"], body, "lll", "wb-layers")
     parts = [table, theme.legend({}, _KEY)] if body else [theme.muted("No layer holds a token.")]
     return theme.card("Cache slots", *parts, css=CSS)
 
@@ -109,22 +109,19 @@ def slots_html(slots: SlotTable) -> Html:
 def memory_html(memory: MemoryTable) -> Html:
     kinds = [kind for kind in memory if kind != "total"]
     colours = {k: _COLOURS.get(k, c) for k, c in zip(kinds, cycle([theme.GREY, theme.RED]))}
-    largest, shown_columns = memory["total"].max(), list(memory) if len(kinds) > 1 else ["total"]
+    largest, columns = memory["total"].max(), list(memory) if len(kinds) > 1 else ["total"]
 
     def row(tokens: int, sizes: pd.Series) -> list[object]:
-        parts = [
-            tag("span", style=f"width:{sizes[k] / largest:.2%};background-color:{colours[k]}")
-            for k in kinds
-            if not np.isnan(sizes["total"])
-        ]
-        shown = ["unknown" if np.isnan(size) else theme.size(size) for size in sizes[shown_columns]]
-        return [tokens, *shown, tag("div", *parts, cls="wb-stack")]
+        parts = (
+            [] if np.isnan(sizes["total"]) else [(sizes[k] / largest, colours[k]) for k in kinds]
+        )
+        shown = ["unknown" if np.isnan(size) else theme.size(size) for size in sizes[columns]]
+        return [tokens, *shown, theme.stack(parts)]
 
     rows = [row(tokens, sizes) for tokens, sizes in memory.iterrows()]
-    table = theme.table(["tokens", *shown_columns, ""], rows, "r" * len(shown_columns) + "rl")
     return theme.card(
         "Memory against context length",
-        tag("div", table, cls="wb-layers"),
+        theme.table(["tokens", *columns, ""], rows, "r" * len(columns) + "rl", "wb-layers"),
         theme.legend(colours, "Bytes in use while decoding, without spare slots or checkpoints."),
         css=CSS,
     )
@@ -160,9 +157,7 @@ def _strip(survey: Survey, head: int, text: Text, colour: str, cells: int = _CEL
         first, last = int(positions[start]), int(positions[stop - 1])
         where = f"slot {start}" if stop - start == 1 else f"slots {start}–{stop - 1}"
         if first < 0:
-            label = tag("small", "unused")
-            style = "flex:none"
-            return tag("span", stop - start, label, cls="wb-unused", style=style, title=where)
+            return tag("span", stop - start, tag("small", "unused"), cls="wb-unused", title=where)
         span = str(first) if first == last else f"{first}–{last}"
         words = theme.visible(_excerpt(text, first, last))
         shade = theme.tint(colour, 0.14 + 0.4 * (last - oldest + 1) / (newest - oldest + 1))

@@ -90,19 +90,14 @@ def states_html(states: StateTable) -> Html:
     largest = states.groupby("array")["norm"].max()
     rows = []
     for (layer, array), heads in states.groupby(["layer", "array"], sort=False):
-        cells = (
-            tag(
-                "span",
-                "NaN" if np.isnan(norm) else theme.number(norm),
-                style=f"background-color:{theme.heat(norm / (largest[array] or 1), theme.PURPLE)}",
-                title=f"head {head}",
-            )
-            for head, norm in zip(heads["head"], heads["norm"], strict=True)
-        )
+        cells, most = [], largest[array] or 1
+        for head, norm in zip(heads["head"], heads["norm"], strict=True):
+            label = "NaN" if np.isnan(norm) else theme.number(norm)
+            cells.append(theme.cell(label, theme.heat(norm / most, theme.PURPLE), f"head {head}"))
         shape = "×".join(map(str, heads["shape"].iloc[0]))
         rows.append([layer, array, shape, tag("div", *cells, cls="wb-cells")])
-    table = theme.table(["layer", "array", "shape", "norm of each head"], rows, "llll")
-    body = tag("div", table, cls="wb-layers") if rows else theme.muted("No layer holds any.")
+    table = theme.table(["layer", "array", "shape", "norm of each head"], rows, "llll", "wb-layers")
+    body = table if rows else theme.muted("No layer holds any.")
     return theme.card("Recurrent state", body, css=CSS)
 
 
@@ -147,7 +142,7 @@ def _map(by_layer: Mapping[str, np.ndarray], text: Text, colour: str = theme.ORA
     """Layers of [heads, positions] values from -1 to 1 as one picture, with its labels."""
     values = np.concatenate(list(by_layer.values()))
     height, length = min(18, max(2, 280 // len(values))), values.shape[1]
-    every = -(-11 * len(by_layer) // (height * len(values)))
+    every = -(-11 * len(by_layer) // (height * len(values)))  # A layer's name needs 11 pixels.
     layers = (
         tag("div", None if index % every else name, style=f"height:{len(heads) * height}px")
         for index, (name, heads) in enumerate(by_layer.items())
@@ -155,25 +150,15 @@ def _map(by_layer: Mapping[str, np.ndarray], text: Text, colour: str = theme.ORA
     step = 1 if length <= _LABELS else -(-2 * length // _LABELS)
     labels = {at: _label(text, at, numbered=step > 1) for at in range(0, length, step)}
     upright = max(map(len, labels.values())) <= (3 if length <= 36 else 1)
-    tokens = (
-        tag(
-            "span",
-            tag("bdi", label),
-            title=f"position {position}",
-            style=f"flex-grow:{min(step, length - position)}",
-        )
-        for position, label in labels.items()
-    )
-    picture = tag(
-        "img",
-        src=_png(values, colour),
-        alt=f"Heat map of {len(by_layer)} layers by {length} positions",
-        style=f"height:{len(values) * height}px",
-    )
+    tokens = []
+    for at, label in labels.items():
+        style = f"flex-grow:{min(step, length - at)}"
+        tokens.append(tag("span", tag("bdi", label), title=f"position {at}", style=style))
+    alt = f"Heat map of {len(by_layer)} layers by {length} positions"
     return tag(
         "div",
         tag("div", *layers, cls="wb-map-rows"),
-        picture,
+        tag("img", src=_png(values, colour), alt=alt, style=f"height:{len(values) * height}px"),
         tag("div", "layer", cls="wb-map-rows"),
         tag(
             "div",

@@ -43,14 +43,9 @@ def _tree(tree: PrefixTable) -> Html:
     most, several = max(tree["hits"].max(), 1), len({(n.model, n.policy) for n in nodes}) > 1
     rows = []
     for node, guides in zip(nodes[:_NODES], _guides(nodes), strict=False):
-        shade = theme.tint(theme.BLUE, 0.1 + 0.4 * node.hits / most) if node.hits else None
-        edge = tag(
-            "bdi",
-            _shortened(node.text),
-            cls="wb-edge",
-            style=f"background-color:{shade or theme.tint(theme.GREY, 0.14)}",
-            title=theme.printable(node.text[:600], keep="\n"),
-        )
+        tone = (theme.BLUE, 0.1 + 0.4 * node.hits / most) if node.hits else (theme.GREY, 0.14)
+        style, whole = f"background-color:{theme.tint(*tone)}", theme.readable(node.text[:600])
+        edge = tag("bdi", _shortened(node.text), cls="wb-edge", style=style, title=whole)
         owner = node.model if pd.isna(node.policy) else f"{node.model}, {node.policy}"
         label = theme.badge(owner) if several and pd.isna(node.parent) else None
         lines = (tag("span", cls=f"wb-guide wb-{guide}") for guide in guides[-_DEPTH:])

@@ -67,10 +67,6 @@ def _strip(spans: dict[str, tuple[int, str]]) -> Html:
     """A bar of consecutive runs of tokens, with their counts as its key."""
     shown = {name: span for name, span in spans.items() if span[0]}
     total = sum(count for count, _ in shown.values())
-    parts = (
-        tag("div", style=f"width:{count / total:.2%};min-width:3px;background-color:{colour}")
-        for count, colour in shown.values()
-    )
-    bar = tag("div", *parts, style="display:flex;height:12px;max-width:40rem")
+    bar = theme.stack((count / total, colour) for count, colour in shown.values())
     key = theme.legend({f"{count:,} {name}": colour for name, (count, colour) in shown.items()})
-    return theme.join([bar, key])
+    return theme.join([tag("div", bar, style="max-width:40rem"), key])

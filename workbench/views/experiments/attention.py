@@ -9,7 +9,7 @@ from workbench.views import theme
 from workbench.views.shading import CSS, shaded_text
 from workbench.views.theme import Html, muted, tag
 
-Cell = Callable[[str, int, int], Html]  # Of the map, from its tooltip, its layer and its head.
+HeadControl = Callable[[str, int, int], Html]  # From a tooltip, a layer and a head.
 _NAMED = 5  # Positions that are listed with their weights.
 
 
@@ -19,8 +19,8 @@ def attention_html(attention: Attention) -> Html:
     return theme.card("Attention", *attention_parts(attention), facts=facts, css=CSS)
 
 
-def attention_parts(attention: Attention, cell: Cell | None = None) -> list[Html | None]:
-    """The selected heads' weights on the text, and all the heads. `cell` makes those controls."""
+def attention_parts(attention: Attention, cell: HeadControl | None = None) -> list[Html | None]:
+    """The selected heads' weights on the text, and all the heads. `cell` fills a head's box."""
     if not attention.layers:
         return [theme.note("This model has no attention: all its layers are recurrent.")]
     chosen, labels = attention.heads(*attention.selection), attention.labels
@@ -46,13 +46,8 @@ def attention_parts(attention: Attention, cell: Cell | None = None) -> list[Html
     written = theme.token(attention.trace[attention.step].text, theme.BLUE)
     without = sorted(set(range(attention.layer_count)) - set(attention.layers))
     return [
-        theme.note(attention.warning, kind="warning") if attention.warning else None,
-        tag(
-            "div",
-            tag("span", tag("b", _selected(attention)), " before ", written),
-            *shares,
-            cls="wb-row",
-        ),
+        theme.warning(attention.warning) if attention.warning else None,
+        theme.row(tag("span", tag("b", _selected(attention)), " before ", written), *shares),
         shaded_text(labels, rest / top, describe),
         theme.legend({}, *keys),
         theme.section("Each head's share beyond the sink", _head_map(attention, chosen, cell)),
@@ -71,7 +66,7 @@ def _selected(attention: Attention) -> str:
     return f"Mean of layer {layer}" if head is None else f"Layer {layer}, head {head}"
 
 
-def _head_map(attention: Attention, chosen: np.ndarray, cell: Cell | None) -> Html:
+def _head_map(attention: Attention, chosen: np.ndarray, cell: HeadControl | None) -> Html:
     beyond, labels = 1 - attention.sink, attention.labels
     peaks = attention.weights[:, :, 1:].argmax(axis=2) + 1 if labels[1:] else None
 

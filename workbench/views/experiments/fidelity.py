@@ -4,11 +4,10 @@ from typing import Any
 
 from workbench.experiments.fidelity import FLOOR, Fidelity
 from workbench.views import theme
-from workbench.views.caching.layers import CSS
+from workbench.views.shading import CSS, shaded_text
 from workbench.views.theme import Html, tag
 
 _HEADERS = ["policy", "cache", "mean KL", "99% KL", "top token flips", "moved after sampler"]
-_ENDS = 300  # Tokens shown at each end of a long text.
 
 
 def fidelity_html(fidelity: Fidelity) -> Html:
@@ -20,11 +19,8 @@ def fidelity_html(fidelity: Fidelity) -> Html:
     shades = theme.ramp("kept", "evicted from every head")
     return theme.card(
         "Cache fidelity",
-        theme.table([*_HEADERS, "perplexity"], map(_row, rows), numeric="llrrrrr"),
-        *(
-            theme.note(tag("b", ", ".join(names)), ": ", text, kind="warning")
-            for text, names in notes.items()
-        ),
+        theme.table([*_HEADERS, "perplexity"], map(_row, rows), "llrrrrr"),
+        *(theme.warning(tag("b", ", ".join(names)), ": ", text) for text, names in notes.items()),
         *(_evictions(fidelity, row) for row in evicting),
         theme.legend({}, shades) if evicting else None,
         theme.muted(
@@ -50,16 +46,10 @@ def _row(row: Any) -> list[object]:
 
 
 def _evictions(fidelity: Fidelity, row: Any) -> Html:
-    tokens = [
-        tag(
-            "bdi",
-            theme.one_line(token),
-            style=f"background-color:{theme.heat(share)}",
-            title=f"position {position}: evicted from {share:.0%} of heads",
-        )
-        for position, token, share in fidelity.evictions(row.policy).itertuples(index=False)
-    ]
-    if len(tokens) > 2 * _ENDS + 1:
-        tokens[_ENDS:-_ENDS] = [theme.muted(f" … {len(tokens) - 2 * _ENDS:,} more tokens … ")]
+    shares = fidelity.evictions(row.policy)["evicted"].to_numpy()
+
+    def describe(position: int) -> tuple[str, None]:
+        return f"position {position}: evicted from {shares[position]:.0%} of heads", None
+
     title = f"{row.policy} evicted {theme.number(row.evicted)} tokens from each head"
-    return theme.section(title, tag("div", *tokens, cls="wb-evicted"))
+    return theme.section(title, shaded_text(fidelity.labels, shares, describe))

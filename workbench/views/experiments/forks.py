@@ -20,7 +20,7 @@ def forks_html(forks: Forks) -> Html:
     keys = theme.ramp("towards this outcome 0", "100 points", BLUE), theme.ramp("away 0", "100")
     return theme.card(
         "Forks",
-        tag("div", theme.muted("This run's outcome: "), theme.token(_named(forks.outcome))),
+        tag("div", theme.muted("This run's outcome: "), _outcome(forks.outcome)),
         text.passage(spans),
         theme.legend({}, *keys, tag("span", "interval leaves out 0", style=_underline(BLUE))),
         None if decisive else theme.note("No single token's shift is clear of its interval."),
@@ -47,12 +47,12 @@ def _rows(forks: Forks, fork: Fork) -> list[list[object]]:
         if way.token is not None:
             name = theme.token(forks.trace.log.label(way.token), BLUE if own else None)
         common = way.outcomes.most_common(_OUTCOMES)
-        counts = [theme.join([theme.token(_named(each)), f"\xa0×{n}"]) for each, n in common]
+        counts = [theme.join([_outcome(each), f"\xa0×{n}"]) for each, n in common]
         return [
             *([fork.step, _shift(fork)] if own else ["", ""]),
             name,
             percent(way.prob),
-            theme.meter(share, percent(share)),
+            theme.meter(share),
             theme.join([*counts, "…" if len(way.outcomes) > _OUTCOMES else None], " "),
         ]
 
@@ -64,8 +64,8 @@ def _shift(fork: Fork) -> str:
     return f"{shift:+} points ({low:+} to {high:+})".replace("-", "−")
 
 
-def _named(outcome: object) -> str:
-    return words if len(words := str(outcome)) <= 24 else f"{words[:23]}…"
+def _outcome(outcome: object) -> Html:
+    return theme.token(theme.cut(str(outcome), 24))
 
 
 def _underline(colour: str) -> str:

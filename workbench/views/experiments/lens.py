@@ -1,5 +1,7 @@
 """The lens: each layer's leading tokens, and how the written token and its rivals stand there."""
 
+from itertools import repeat
+
 from workbench.experiments.inside.lens import Lens
 from workbench.views import theme
 from workbench.views.shading import CSS
@@ -22,33 +24,27 @@ def lens_parts(lens: Lens, rivals: int | None = None) -> list[Html | None]:
         verdict = [written, f" was written, though the last layer ranks it {lens.ranks()[-1]:,}."]
     else:
         verdict = [written, " leads from ", tag("b", f"layer {lens.decided_at}"), " to the end."]
+    colours = dict(zip([lens.token, *lens.rivals], theme.PALETTE, strict=False))
+
+    def leader(layer: int, token: int) -> Html:
+        share = muted(theme.percent(lens.probs(token)[layer]))
+        return theme.join([theme.token(label(token), colours.get(token)), share], " ")
+
     leaders = [
-        theme.join([_leader(lens, layer, token) for token in row], " ")
+        theme.join([leader(layer, token) for token in row], " ")
         for layer, row in enumerate(lens.top(_LEADERS).tolist())
     ]
-    standings = [
-        [
-            _standing(rank, prob, colour)
-            for rank, prob in zip(lens.ranks(token), lens.probs(token), strict=True)
-        ]
-        for token, colour in zip(tokens, theme.PALETTE, strict=False)
-    ]
-    names = [
-        theme.token(label(t), colour) for t, colour in zip(tokens, theme.PALETTE, strict=False)
-    ]
+    standings = [map(_standing, lens.ranks(t), lens.probs(t), repeat(colours[t])) for t in tokens]
+    names = [theme.token(label(token), colours[token]) for token in tokens]
     rows = list(zip(range(last + 1), leaders, *standings, strict=True))[::-1]
-    table = theme.table(["layer", "leading tokens", *names], rows, "rl" + "r" * len(tokens))
+    table = theme.table(
+        ["layer", "leading tokens", *names], rows, "rl" + "r" * len(tokens), "wb-lens"
+    )
     key = muted(" Ranks and probabilities are from before the sampler.")
-    warning = theme.note(lens.warning, kind="warning") if lens.warning else None
-    return [tag("div", *verdict, key), warning, tag("div", table, cls="wb-lens")]
+    warning = theme.warning(lens.warning) if lens.warning else None
+    return [tag("div", *verdict, key), warning, table]
 
 
 def _standing(rank: int, prob: float, colour: str) -> Html:
     share = theme.percent(prob) if prob >= _SHOWN_FROM else "\u00a0"
     return theme.meter(prob, theme.join([muted(f"#{rank:,}"), share], " "), colour)
-
-
-def _leader(lens: Lens, layer: int, token: int) -> Html:
-    colour = dict(zip([lens.token, *lens.rivals], theme.PALETTE, strict=False)).get(token)
-    share = theme.percent(lens.probs(token)[layer])
-    return theme.join([theme.token(lens.trace.log.label(token), colour), muted(share)], " ")

@@ -49,7 +49,7 @@ def remedies_html(remedies: Remedies) -> Html:
         rows.append(
             [
                 theme.join([name, *badges], " "),
-                theme.bar(remedy.loop_rate, percent(remedy.loop_rate), ORANGE),
+                theme.bar(remedy.loop_rate, colour=ORANGE),
                 theme.bar(remedy.distortion / worst, theme.number(remedy.distortion), BLUE),
                 percent(remedy.repetition),
                 remedy.length,
@@ -85,20 +85,14 @@ def _text(diagnosis: LoopDiagnosis, start: int, period: int) -> Html:
 def _turns(diagnosis: LoopDiagnosis) -> Html:
     count = len(diagnosis.turns)
     early = range(min(count, _TURNS // 2))
-    shown = sorted(
-        {*early, *np.linspace(early[-1], count - 1, _TURNS // 2 + 1).round().astype(int)}
-    )
+    shown = {*early, *np.linspace(early[-1], count - 1, _TURNS // 2 + 1).round().astype(int)}
     rows = [
-        [
-            number + 1,
-            (turn := diagnosis.turns[number]).step,
-            theme.bar(turn.raw_escape, percent(turn.raw_escape), GREY),
-            theme.bar(turn.escape, percent(turn.escape), BLUE),
-        ]
-        for number in shown
+        [number, turn.step, theme.bar(turn.raw_escape, colour=GREY), theme.bar(turn.escape)]
+        for number, turn in enumerate(diagnosis.turns, 1)
+        if number - 1 in shown
     ]
     table = theme.table(["turn", "step", "model alone", "with the sampler"], rows)
-    return theme.join([theme.heading("Chance of escape at each turn"), table])
+    return theme.section("Chance of escape at each turn", table)
 
 
 def _stages(diagnosis: LoopDiagnosis) -> Html:
@@ -106,14 +100,12 @@ def _stages(diagnosis: LoopDiagnosis) -> Html:
         return theme.muted("Stage by stage needs the trace's logits and the code of its stages.")
     chances = [("model", diagnosis.turns[-1].raw_escape), *diagnosis.stages]
     rows = [
-        [name, theme.bar(chance, percent(chance), BLUE if index else GREY)]
+        [name, theme.bar(chance, colour=BLUE if index else GREY)]
         for index, (name, chance) in enumerate(chances)
     ]
     way = diagnosis.way_out
-    return theme.join(
-        [
-            theme.heading("The last turn, stage by stage"),
-            theme.table(["after", "chance of escape"], rows),
-            way and theme.tag("p", theme.muted(f"Best way out, at step {way.step}: {way.fate}")),
-        ]
+    return theme.section(
+        "The last turn, stage by stage",
+        theme.table(["after", "chance of escape"], rows),
+        way and theme.tag("p", theme.muted(f"Best way out, at step {way.step}: {way.fate}")),
     )

@@ -79,22 +79,13 @@ def _layers(comparison: ModelComparison) -> Html | None:
     if comparison.begins_at is None:
         return None
     errors, worst = comparison.layers["error"], comparison.worst_layer
-    bars = (
-        tag(
-            "span",
-            style=f"height:{error / errors.max():.1%};"
-            f"background-color:{theme.ORANGE if layer == worst else theme.BLUE}",
-            title=f"layer {layer}: {error:.3%}",
-        )
-        for layer, error in enumerate(errors)
-    )
-    ends = tag(
-        "div",
-        muted("layer 0"),
-        theme.legend({f"layer {worst} adds the most": theme.ORANGE}),
-        muted(len(errors) - 1),
-        cls="wb-ends",
-    )
+    bars = []
+    for layer, error in enumerate(errors):
+        colour = theme.ORANGE if layer == worst else theme.BLUE
+        style = f"height:{error / errors.max():.1%};background-color:{colour}"
+        bars.append(tag("span", style=style, title=f"layer {layer}: {error:.3%}"))
+    key = theme.legend({f"layer {worst} adds the most": theme.ORANGE})
+    ends = tag("div", muted("layer 0"), key, muted(len(errors) - 1), cls="wb-ends")
     title = f"Error of the hidden state, up to {100 * errors.max():.3g}%"
     return theme.section(title, tag("div", *bars, cls="wb-errors"), ends)
 

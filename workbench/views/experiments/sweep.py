@@ -15,12 +15,12 @@ from workbench.experiments.analysis.winner import Winner
 from workbench.experiments.sweeps.results import SweepResults
 from workbench.views import theme
 from workbench.views.rows import shown_rows
+from workbench.views.text import ENDINGS
 from workbench.views.theme import Html, readable, tag
 
 CSS = theme.stylesheet("views/experiments/sweep.css")
-VERDICTS = {"higher": ("▲", theme.ORANGE), "lower": ("▼", theme.BLUE)}
-ENDINGS = {"eos": "ended", "stop": "stop string"}
-CUTS = ("max_tokens", "context_limit")
+_VERDICTS = {"higher": ("▲", theme.ORANGE), "lower": ("▼", theme.BLUE)}
+_CUTS = ("max_tokens", "context_limit")
 
 
 def results_html(results: SweepResults) -> Html:
@@ -66,7 +66,7 @@ def facts(results: SweepResults) -> list[str]:
 
 def trouble_marker(results: SweepResults) -> Callable[[Sequence[SweepRun]], str]:
     """Words for some of these runs, as in "1 failed, 2 cut". If all were cut, `facts` says so."""
-    cuts = () if _all_cut(results) else CUTS
+    cuts = () if _all_cut(results) else _CUTS
 
     def mark(runs: Sequence[SweepRun]) -> str:
         failed, cut = sum(run.failed for run in runs), sum(r.finish_reason in cuts for r in runs)
@@ -174,9 +174,7 @@ def run_html(run: SweepRun, divergence: tuple[SweepRun, int | None] | None, *mor
         marks.append(theme.badge("same as the baseline"))
     if run.finish_reason in ENDINGS:
         marks.append(theme.muted(ENDINGS[run.finish_reason]))
-    elif run.finish_reason in CUTS:
-        marks.append(theme.muted(f"cut at {run.finish_reason}"))
-    head = tag("div", *marks, *more, cls="wb-row")
+    head = theme.row(*marks, *more)
     return tag("div", head, tag("div", *text, cls="wb-prose", dir="auto"), cls="wb-run")
 
 
@@ -197,8 +195,8 @@ def _text(text: str) -> Html:
 
 
 def _result(cell: str) -> Html:
-    if cell in VERDICTS:
-        arrow, colour = VERDICTS[cell]
+    if cell in _VERDICTS:
+        arrow, colour = _VERDICTS[cell]
         return theme.badge(f"{arrow} {cell}", colour)
     if cell == "inconclusive":
         return theme.muted(cell)
@@ -216,7 +214,4 @@ def _scale(values: list[float]) -> Callable[[float], str]:
 
 def _shaded(values: list[float]) -> list[Html]:
     shade = _scale(values)
-    return [
-        tag("span", number(value), cls="wb-score", style=f"background-color:{shade(value)}")
-        for value in values
-    ]
+    return [theme.cell(number(value), shade(value)) for value in values]

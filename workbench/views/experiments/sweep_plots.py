@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 
 from workbench.experiments.analysis.tables import level, number
 from workbench.experiments.sweeps.results import SweepResults
@@ -14,6 +15,7 @@ from workbench.views.experiments.sweep import trouble_by_cell
 from workbench.views.figures import plot_text, themed_figure
 
 LABELLED_POINTS = 12  # Past this, only the frontier is named.
+_K_STYLE: dict[str, Any] = {"ha": "center", "va": "top", "fontsize": 8, "color": theme.GREY}
 _BLUES = LinearSegmentedColormap.from_list("blues", ["#c4dcf2", "#0b4a8f"]).with_extremes(
     bad="#ccc"
 )
@@ -96,17 +98,7 @@ def plot_scaling(results: SweepResults, methods: Any, ks: Any) -> Figure:
                 axes.fill_between(line.tokens, line.low, line.high, color=colour, alpha=0.13, lw=0)
         cost = own.groupby("k").tokens.first()
         for k, tokens in cost[~(cost.shift(-1) < 1.1 * cost)].items():  # Labels need room.
-            top = axes.get_xaxis_transform()
-            axes.text(
-                tokens,
-                0.97,
-                f"k={k}",
-                transform=top,
-                ha="center",
-                va="top",
-                fontsize=8,
-                color=theme.GREY,
-            )
+            axes.text(tokens, 0.97, f"k={k}", transform=axes.get_xaxis_transform(), **_K_STYLE)
         axes.set_title(plot_text(str(setting)), loc="left", fontsize=10)
         axes.set(xscale="log", ylim=(0, 1.1), yticks=np.linspace(0, 1, 6))
         axes.margins(x=0.1)
@@ -123,8 +115,6 @@ def plot_scaling(results: SweepResults, methods: Any, ks: Any) -> Figure:
 
 def _name_points(figure: Figure, points: list[tuple[Any, ...]]) -> None:
     """Put each name on the first side of its point where it covers no other name or point."""
-    from matplotlib.transforms import Bbox
-
     (axes,) = figure.axes
     figure.draw_without_rendering()
     dots = axes.transData.transform(np.reshape([at for _, *at in points], (-1, 2)))

@@ -20,16 +20,10 @@ _EXCERPT = 400
 
 def search_html(search: Search, title: str = "Search") -> Html:
     """The texts with their scores, above a column of tokens for each step."""
-    rows = [
-        [
-            place,
-            _prose(trace.text or text.excerpt(trace, 0, len(trace))),
-            len(trace),
-            text.ending(trace),
-            f"{score:.3f}",
-        ]
-        for place, (trace, score) in enumerate(zip(search[:MAX_ROWS], search.scores, strict=False))
-    ]
+    rows = []
+    for place, (trace, score) in enumerate(zip(search[:MAX_ROWS], search.scores, strict=False)):
+        words = _prose(trace.text or text.excerpt(trace, 0, len(trace)))
+        rows.append([place, words, len(trace), text.ending(trace), f"{score:.3f}"])
     cut = len(search.steps) > _STEPS or max(map(len, search.steps), default=0) > _RANKS
     colours = {"the first text": GREEN, "the others": BLUE, "dropped later": GREY}
     return theme.card(
@@ -51,7 +45,7 @@ def particles_html(particles: Particles) -> Html:
     """The weight of each text, above the effective sample size and the ancestry."""
     weights, counts = particles.distribution(), Counter(particles.texts)
     rows = [
-        [_prose(words), counts[words], theme.meter(weight, percent(weight))]
+        [_prose(words), counts[words], theme.meter(weight)]
         for words, weight in list(weights.items())[:MAX_ROWS]
     ]
     figures: dict[str, object] = {"particles": particles.particles, "distinct texts": len(weights)}
@@ -64,7 +58,7 @@ def particles_html(particles: Particles) -> Html:
     return theme.card(
         "Particles",
         theme.stats(figures),
-        theme.note(warning, kind="warning") if short else None,
+        theme.warning(warning) if short else None,
         theme.table(["text", "particles", "weight"], rows, "lrr"),
         _genealogy(particles) if particles.steps else None,
         theme.legend({"has descendants": BLUE, "died out": GREY, "resampled": ORANGE}),
@@ -73,12 +67,11 @@ def particles_html(particles: Particles) -> Html:
 
 
 def _facts(search: Search) -> list[str]:
-    model = str(search[0].meta.get("model", "")).rpartition("/")[2]
-    return [model, f"{len(search.steps):,} steps"]
+    return [text.model_name(search[0]), f"{len(search.steps):,} steps"]
 
 
 def _prose(words: str) -> Html:
-    return theme.prose(words if len(words) <= _EXCERPT else f"{words[:_EXCERPT]}…")
+    return theme.prose(theme.cut(words, _EXCERPT))
 
 
 def _tree(search: Search) -> Html:
@@ -136,6 +129,7 @@ def _genealogy(particles: Particles) -> Html:
         (point(step, 0)[0], 8 + _ESS * (1 - size / particles.particles))
         for step, size in enumerate(particles.ess)
     ]
+    rules = f"M{_LEFT} 8H{_WIDTH}M{_LEFT} {_ESS + 8}H{_WIDTH}"  # The top and bottom of the ESS.
     marks = "".join(
         f"M{_LEFT + pitch * step:.1f} 4V{top + _HEIGHT}" for step in particles.resampled
     )
@@ -147,11 +141,7 @@ def _genealogy(particles: Particles) -> Html:
     ]
     picture = tag(
         "svg",
-        tag(
-            "path",
-            d=f"M{_LEFT} 8H{_WIDTH}M{_LEFT} {_ESS + 8}H{_WIDTH}",
-            stroke=theme.tint(GREY, 0.3),
-        ),
+        tag("path", d=rules, stroke=theme.tint(GREY, 0.3)),
         tag("path", d=marks, stroke=theme.tint(ORANGE, 0.6), stroke_dasharray="3 3"),
         tag("path", d=_through(sizes), fill="none", stroke=GREEN, stroke_width=2),
         tag("path", d="".join(lines[GREY]), stroke=theme.tint(GREY, 0.45)),

@@ -1,12 +1,11 @@
 """A run's text, marked with the guesses that were accepted and those that were not."""
 
-import codecs
 import math
 from collections.abc import Iterator, Sequence
 
 from workbench.generation.drafts.report import SpeculationReport
 from workbench.views import theme
-from workbench.views.text import PART
+from workbench.views.text import spelled
 from workbench.views.theme import BLUE, GREY, RED, Html, number, percent, tag
 
 _CSS = theme.stylesheet("views/generation/speculation.css")
@@ -59,13 +58,8 @@ def speculation_stats(report: SpeculationReport) -> Html:
 def _rounds(report: SpeculationReport) -> Iterator[Html]:
     tokens, vocabulary = report.trace.tokens, report.trace.vocabulary
 
-    def labels(step: int, following: Sequence[int]) -> list[str]:
-        """Of tokens that follow the text up to `step`. A character shows on its last token."""
-        if vocabulary is None:
-            return [f"{token} " for token in following]
-        decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        decoder.decode(b"".join(vocabulary.pieces[t] for t in tokens[max(step - 3, 0) : step]))
-        return [theme.visible(decoder.decode(vocabulary.pieces[t])) or PART for t in following]
+    def labels(step: int, following: Sequence[int]) -> Iterator[str]:
+        return map(theme.visible, spelled(report.trace, step, following))
 
     def own(start: int, stop: int) -> list[Html]:
         return [_token("own", label) for label in labels(start, tokens[start:stop])]

@@ -13,7 +13,7 @@ from workbench.views.theme import BLUE, GREEN, GREY, ORANGE, RED, Html, tag
 _EXCERPT = 240
 _CSS = theme.stylesheet("views/generation/timeline.css")
 _COLOURS = {"waiting": theme.tint(GREY, 0.3), "prefilling": ORANGE, "decoding": BLUE}
-_ENDINGS = {"error": RED, "eos": GREEN, "stop": GREEN, "grammar": GREEN}
+_ENDING_COLOURS = {"error": RED, "eos": GREEN, "stop": GREEN, "grammar": GREEN}
 
 
 def timeline_html(timeline: Timeline) -> Html:
@@ -27,14 +27,14 @@ def timeline_html(timeline: Timeline) -> Html:
     widest = max((width.rows for width in timeline.widths), default=0)
     axis = theme.join([_widths(timeline, widest), _ticks(timeline.seconds or 1.0)])
     headers = ["row", "prompt", axis, "tokens", "ended"]
-    table = theme.table(headers, (_row(timeline, row, labels[row]) for row in shown), "rllrl")
+    rows = (_row(timeline, row, labels[row]) for row in shown)
     sharing = {
         "distinct texts": theme.tint(GREEN, 0.9),
         "rows that share one": theme.tint(GREEN, 0.3),
     }
     return theme.card(
         "Timeline",
-        tag("div", table, cls="wb-timeline"),
+        theme.table(headers, rows, "rllrl", "wb-timeline"),
         theme.legend(_COLOURS | sharing),
         _omitted(len(shown), len(timeline.tracks)),
         facts=[*_facts(timeline), f"up to {widest:,} decoding together"],
@@ -52,18 +52,18 @@ def batch_html(traces: Traces) -> Html:
 
     def cells(row: int) -> list[object]:
         trace = traces[row]
-        text = trace.text if len(trace.text) <= _EXCERPT else trace.text[:_EXCERPT] + "…"
         error = theme.note(trace.error, kind="error") if trace.error else None
         prompt = theme.muted(theme.prose(labels[row]))
-        written = theme.join([theme.prose(text), error])
+        written = theme.join([theme.prose(theme.cut(trace.text, _EXCERPT)), error])
         unfinished = theme.badge("cut short", ORANGE) if trace.cut_short else None
         ending = theme.join([_ending(trace.finish_reason), unfinished], " ")
         return [row, prompt, written, len(trace), ending]
 
-    table = theme.table(["row", "prompt", "text", "tokens", "ended"], map(cells, shown))
     return theme.card(
         "Batch",
-        tag("div", table, cls="wb-batch"),
+        theme.table(
+            ["row", "prompt", "text", "tokens", "ended"], map(cells, shown), cls="wb-batch"
+        ),
         _omitted(len(shown), len(traces)),
         facts=_facts(timeline),
         css=_CSS,
@@ -73,7 +73,7 @@ def batch_html(traces: Traces) -> Html:
 def _troubled(tracks: Sequence[Track]) -> tuple[list[int], list[int]]:
     """The rows that failed, and those cut short in another way than most rows were."""
     reasons = [track.finish_reason for track in tracks]
-    usual = {*_ENDINGS, *(reason for reason, _ in Counter(reasons).most_common(1))}
+    usual = {*_ENDING_COLOURS, *(reason for reason, _ in Counter(reasons).most_common(1))}
     failed = [row for row, reason in enumerate(reasons) if reason == "error"]
     return failed, [row for row, reason in enumerate(reasons) if reason not in usual]
 
@@ -90,7 +90,9 @@ def _facts(timeline: Timeline) -> list[str]:
 
 
 def _ending(reason: str | None) -> Html:
-    return theme.badge((reason or "running").replace("_", " "), _ENDINGS.get(reason or "", GREY))
+    return theme.badge(
+        (reason or "running").replace("_", " "), _ENDING_COLOURS.get(reason or "", GREY)
+    )
 
 
 def _row(timeline: Timeline, row: int, label: str) -> list[object]:

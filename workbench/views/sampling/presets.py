@@ -30,13 +30,10 @@ def export_html(export: Export) -> str:
 
 
 def _fields(fields: list[Field]) -> theme.Html:
-    rows = (
-        [
-            field.name,
-            f"{field.value!r:.60}",
-            theme.badge(field.status, theme.ORANGE if field.matters else _COLOURS[field.status]),
-            field.note,
-        ]
-        for field in fields
-    )
+    rows = []
+    for field in fields:
+        status = theme.badge(
+            field.status, theme.ORANGE if field.matters else _COLOURS[field.status]
+        )
+        rows.append([field.name, f"{field.value!r:.60}", status, field.note])
     return theme.table(["field", "value", "status", "note"], rows)

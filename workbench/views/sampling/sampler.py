@@ -31,19 +31,14 @@ def sampler_html(sampler: Sampler) -> Html:
     return theme.card(
         "Sampler",
         chain if rows else theme.muted("No stages: it draws from the model's own distribution."),
-        *ignored_notes(sampler),
+        *warnings(sampler.ignored, "ignored"),
         facts=[sampler.engine and f"as {sampler.engine} runs it"],
     )
 
 
-def ignored_notes(sampler: Sampler) -> list[Html]:
-    """A warning for each setting that has no effect."""
-    return warnings(sampler.ignored, "ignored")
-
-
 def warnings(reasons: Mapping[str, str], verb: str) -> list[Html]:
     """A note for each setting that was not honoured."""
-    return [theme.note(f"{name} is {verb}: {why}", kind="warning") for name, why in reasons.items()]
+    return [theme.warning(f"{name} is {verb}: {why}") for name, why in reasons.items()]
 
 
 def settings_line(sampler: Sampler) -> str:

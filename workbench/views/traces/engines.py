@@ -6,13 +6,9 @@ from workbench.sampling.stage import keywords
 from workbench.sampling.unknown import Unknown
 from workbench.traces.engine_comparison import EngineComparison
 from workbench.views import theme
-from workbench.views.theme import Html, percent, section
+from workbench.views.theme import Html, muted, percent, section, tag
 
 _TOKENS = 10
-_CSS = (
-    ".wb-cell{display:inline-block;min-width:72px;white-space:nowrap;margin-right:-6px;"
-    "padding:1px 6px;border-radius:3px}"
-)
 
 
 def engines_html(comparison: EngineComparison) -> Html:
@@ -26,58 +22,43 @@ def engines_html(comparison: EngineComparison) -> Html:
     return theme.card(
         "Engines",
         section(f"Probability that moves from {comparison.reference}{mean}", _causes(comparison)),
-        *(
-            theme.note(theme.tag("b", "Refused. "), why, kind="warning")
-            for why in comparison.refused.values()
-        ),
+        *(theme.warning(tag("b", "Refused. "), why) for why in comparison.refused.values()),
         caveat and theme.note(caveat),
         section(f"Distributions{where}{widest}", _distributions(comparison)),
         theme.details("Distance between every two engines", _matrix(comparison)),
-        theme.muted(
+        muted(
             "Distance is total variation. A dash marks a removed token.",
             f" Checked by reading only: {', '.join(read)}." if read else None,
         ),
         facts=[keywords(comparison.settings) or "no settings"],
-        css=_CSS,
     )
 
 
 def _cell(share: float, colour: str) -> Html:
-    style = f"background-color:{theme.heat(share, colour)}"
-    return theme.tag("span", percent(share) if share else "–", cls="wb-cell", style=style)
+    return theme.cell(percent(share) if share else "–", theme.heat(share, colour))
 
 
 def _causes(comparison: EngineComparison) -> Html:
-    headers = [
-        "engine",
-        "distance",
-        "cause" + ", where it is furthest" * (len(comparison.steps) > 1),
-    ]
-    rows = []
+    traced, rows = comparison.trace is not None, []
     for engine, sampler in comparison.samplers.items():
         lines = [
-            theme.tag("div", theme.tag("b", cause.stage), " ", cause.difference)
+            tag("div", tag("b", cause.stage), " ", cause.difference)
             for cause in comparison.causes(engine)
         ]
-        lines += [theme.tag("div", theme.muted(why)) for why in sorted({*sampler.ignored.values()})]
-        same = theme.muted("the reference" if engine == comparison.reference else "no difference")
+        lines += [tag("div", muted(why)) for why in sorted({*sampler.ignored.values()})]
         distance = comparison.distance(engine)
-        same = theme.muted("unknown") if isinstance(distance, Unknown) else same
-        bar = theme.bar(distance, percent(distance), theme.ORANGE)
-        row: list[object] = [engine, bar, theme.join(lines) or same]
-        if comparison.trace is not None:
-            at = comparison.diverges_at(engine)
-            row.append(_where(at))
-        rows.append(row)
-    if comparison.trace is not None:
-        headers.append("trace would change at")
-    return theme.table(headers, rows)
+        same = "the reference" if engine == comparison.reference else "no difference"
+        cause = theme.join(lines) or muted("unknown" if isinstance(distance, Unknown) else same)
+        where = [_where(comparison.diverges_at(engine))] if traced else []
+        rows.append([engine, theme.bar(distance, colour=theme.ORANGE), cause, *where])
+    title = "cause" + ", where it is furthest" * (len(comparison.steps) > 1)
+    return theme.table(["engine", "distance", title, *["trace would change at"] * traced], rows)
 
 
 def _where(step: int | None) -> object:
     if isinstance(step, Unknown):
-        return theme.muted(f"unknown from step {step.low:,.0f}")
-    return theme.muted("nowhere") if step is None else f"step {step}"
+        return muted(f"unknown from step {step.low:,.0f}")
+    return muted("nowhere") if step is None else f"step {step}"
 
 
 def _distributions(comparison: EngineComparison) -> Html:
@@ -97,7 +78,7 @@ def _distributions(comparison: EngineComparison) -> Html:
         for token in tokens
     ]
     left = (len(draw.ids) if draw.settled else count_of(draw.path[-1]) for draw in draws)
-    rows.append([theme.muted("tokens left"), count_of(explanation.raw), *left])
+    rows.append([muted("tokens left"), count_of(explanation.raw), *left])
     return theme.table(["token", "model", *comparison.draws], rows, "l" + "r" * (len(draws) + 1))
 
 

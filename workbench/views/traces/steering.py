@@ -3,7 +3,7 @@
 from workbench.traces.step import Step
 from workbench.traces.trace import Trace
 from workbench.views import theme
-from workbench.views.theme import Html, percent, tag
+from workbench.views.theme import Html, tag
 
 _ATTEMPTS = 3  # Shown in the running text, at one step.
 _STRUCK = f"color:{theme.RED};font-size:90%;margin:0 1px"
@@ -55,18 +55,11 @@ def mixed_html(step: Step) -> Html | None:
     rows = [
         [
             theme.token(token.text, theme.BLUE if token.id == step.token else None),
-            *map(_meter, token.probs.values(), colours),
+            *(theme.meter(p, colour=c) for p, c in zip(token.probs.values(), colours, strict=True)),
         ]
         for token in step.mixed
     ]
-    table = theme.table(["token", *names], rows, "l" + "r" * len(names))
+    table = theme.table(["token", *names], rows, "l" + "r" * len(names), "wb-odds")
     attempts = theme.join((theme.token(each.text, theme.RED) for each in step.taken_back[:24]), " ")
-    return theme.section(
-        "Before the sampler",
-        tag("div", table, cls="wb-odds"),
-        tag("div", theme.muted("Taken back from here: "), attempts) if attempts else None,
-    )
-
-
-def _meter(prob: float, colour: str) -> Html:
-    return theme.meter(prob, percent(prob), colour)
+    taken_back = tag("div", theme.muted("Taken back from here: "), attempts) if attempts else None
+    return theme.section("Before the sampler", table, taken_back)

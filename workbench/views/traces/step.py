@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from workbench.sampling.explanation import Explanation, Fate, Token
 from workbench.sampling.partial import count_of
 from workbench.sampling.unknown import bounds
-from workbench.traces.replay import ReplayStep
 from workbench.traces.step import Step
 from workbench.traces.summary import Alternative, Level
 from workbench.views import theme
@@ -19,19 +18,14 @@ ROWS = 9
 _CONTEXT = 24  # Tokens shown before a step.
 
 
-def replay_step_html(step: ReplayStep) -> Html:
-    """The account that the replayed sampler gives of a step."""
-    return explanation_html(step.explanation)
-
-
 def step_html(step: Step) -> Html:
     """A step after the text that led to it. It needs no user's code, and says what it lacks."""
     source = _source(step)
     figures = {
         f"under the {source}": percent(step.raw_prob),
         "when drawn": percent(step.final_prob),
+        "nats of surprise": number(step.surprise),
     }
-    figures["nats of surprise"] = number(step.surprise)
     if step.recorded:
         figures |= {"rank": number(step.rank), "nats of entropy": number(step.entropy)}
     figures["tokens left"] = number(step.survivors)
@@ -61,22 +55,16 @@ def explanation_html(explanation: Explanation) -> Html:
 
 def account(explanation: Explanation, written: int, source: str = "model") -> Html:
     """Candidates beside the funnel, at a step where the text has the token `written`."""
-    rows = [outcome(fate) for fate in contenders(explanation, written)]
+    rows = [as_alternative(fate) for fate in contenders(explanation, written)]
     by_stage = [
         [report.name, _leading(report.leading_before), _leading(report.leading_after)]
         for report in explanation
     ]
     leading = theme.table(["stage", "before", "after"], by_stage)
-    return theme.join(
-        [
-            theme.columns(
-                candidates({"final": rows}, roles(written, explanation.token), source=source),
-                funnel(explanation, source),
-            ),
-            explanation.caveat and theme.muted(explanation.caveat),
-            theme.details("Leading tokens at each stage", leading) if by_stage else None,
-        ]
-    )
+    table = candidates({"final": rows}, roles(written, explanation.token), source=source)
+    caveat = explanation.caveat and theme.muted(explanation.caveat)
+    stages = theme.details("Leading tokens at each stage", leading) if by_stage else None
+    return theme.join([theme.columns(table, funnel(explanation, source)), caveat, stages])
 
 
 def recorded_account(step: Step) -> tuple[Html, Html]:
@@ -100,7 +88,7 @@ def contenders(explanation: Explanation, *wanted: int) -> list[Fate]:
     return sorted(fates.values(), key=lambda fate: (bounds(fate.raw_rank or math.inf), fate.token))
 
 
-def outcome(fate: Fate) -> Alternative:
+def as_alternative(fate: Fate) -> Alternative:
     """A fate as a row of `candidates`."""
     return Alternative(fate.token, fate.text, fate.raw_prob, fate.final_prob, fate.removed_by)
 
@@ -121,17 +109,16 @@ def candidates(
     title: str = "token",
     source: str = "model",
 ) -> Html:
-    """A row per token: its probability under the model, then its end under each sampler."""
+    """A row per token: its probability under the model, then its outcome under each sampler."""
     colours = [theme.PURPLE, theme.BLUE][-len(samplers) :]
     rows = []
-    for ends in zip(*samplers.values(), strict=True):
-        token = ends[0]
+    for outcomes in zip(*samplers.values(), strict=True):
+        token = outcomes[0]
         name = tag("span", chip(token), " ", badges.get(token.id), style="white-space:nowrap")
-        raw = theme.meter(token.raw_prob, percent(token.raw_prob), theme.GREY)
-        rows.append([name, raw, *map(_end, ends, colours)])
+        raw = theme.meter(token.raw_prob, colour=theme.GREY)
+        rows.append([name, raw, *map(_outcome, outcomes, colours)])
     model = tag("span", source, title="The probability before any stage")
-    table = theme.table([title, model, *samplers], rows, "l" + "r" * (1 + len(samplers)))
-    return tag("div", table, cls="wb-odds")
+    return theme.table([title, model, *samplers], rows, "lr" + "r" * len(samplers), "wb-odds")
 
 
 def funnel(explanation: Explanation, source: str = "model") -> Html:
@@ -157,7 +144,7 @@ def _funnel(rows: Iterable[Sequence[object]]) -> Html:
         "entropy": "In nats, after this stage",
     }
     headers = [tag("span", name, title=help) for name, help in helps.items()]
-    return tag("div", theme.table(["stage", *headers], rows, "llrr"), cls="wb-funnel")
+    return theme.table(["stage", *headers], rows, "llrr", "wb-funnel")
 
 
 def _level(level: Level, size: int, values: str = "", note: str = "") -> list[object]:
@@ -170,10 +157,10 @@ def _level(level: Level, size: int, values: str = "", note: str = "") -> list[ob
     return [name, left, cut, f"{level.entropy or 0.0:.2f}"]
 
 
-def _end(token: Alternative, colour: str) -> Html:
+def _outcome(token: Alternative, colour: str) -> Html:
     if token.removed_by and not token.final_prob:
         return theme.badge(f"✕ {token.removed_by}", theme.ORANGE, f"Removed by {token.removed_by}")
-    return theme.meter(token.final_prob, percent(token.final_prob), colour)
+    return theme.meter(token.final_prob, colour=colour)
 
 
 def _leading(tokens: Iterable[Token]) -> Html:

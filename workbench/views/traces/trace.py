@@ -1,9 +1,8 @@
-"""A trace as coloured text, and a replay of it."""
+"""A trace as coloured text."""
 
 from collections.abc import Sequence
 
-from workbench.sampling.unknown import Unknown, bounds
-from workbench.traces.replay import Replay
+from workbench.sampling.unknown import bounds
 from workbench.traces.step import Step
 from workbench.traces.summary import Alternative
 from workbench.traces.trace import Trace
@@ -11,7 +10,6 @@ from workbench.views import text, theme
 from workbench.views.sampling.sampler import sampler_html, settings_line
 from workbench.views.theme import Html, number, percent, tag
 from workbench.views.traces.steering import steering_facts, steering_note, struck
-from workbench.views.traces.step import account
 
 _LINES = 6  # Of alternatives, as text.css lays them out.
 _SHORT_PROMPT = 240
@@ -27,10 +25,10 @@ def trace_html(trace: Trace) -> Html:
         "Trace",
         _prompt(trace),
         tag("div", text.passage(spans), cls="wb-reader") if steps else theme.muted("No tokens."),
-        tag("div", text.key(marks), theme.muted("Hover a token for its rivals."), cls="wb-row"),
+        theme.row(text.key(marks), theme.muted("Hover a token for its rivals.")),
         *_notes(trace),
         steering_note(trace),
-        _speculation(trace),
+        _speculation(trace) if trace.rounds else None,
         facts=facts_of(trace),
         css=text.CSS,
     )
@@ -43,62 +41,12 @@ def trace_page(trace: Trace) -> str:
 
 def facts_of(trace: Trace) -> list[str]:
     """What made the trace and how it ended."""
-    model = str(trace.meta.get("model", "")).rpartition("/")[2]
     settings = settings_line(trace.sampler) if trace.sampler_known else "settings unknown"
-    facts = [model, settings, *steering_facts(trace), _seed(trace)]
+    facts = [text.model_name(trace), settings, *steering_facts(trace), seed_fact(trace)]
     facts.append(f"{len(trace):,} tokens, {text.ending(trace)}")
     if policy := trace.meta.get("policy"):
         facts.append(f"lossy cache: {policy}")
     return [fact for fact in facts if fact]
-
-
-def replay_html(replay: Replay) -> Html:
-    """The old text, marked where the new sampler would leave it, and that step in full."""
-    at, steps = replay.diverges_at, list(text.pieces(replay.trace))[: len(replay)]
-    at = replay.undecided[0] if isinstance(at, Unknown) else at
-    chosen = text.chosen(step for step, _ in steps)
-    barred = [index for index in chosen if replay[index].possible is False]
-    marks = dict.fromkeys(barred, ("impossible",)) | {at: ("diverges",)}
-    spans = (text.span(step, piece, *marks.get(step.index, ())) for step, piece in steps)
-    used = {mark for step, _ in steps for mark in text.marks_of(step)}
-    if at is None:
-        said = theme.note(unchanged(len(steps), chosen, barred))
-    elif replay.undecided:
-        said = theme.note(undecided(replay))
-    else:
-        old, new = theme.token(replay[at].old_text), theme.token(replay[at].text, theme.RED)
-        later = theme.muted(" Later steps are conditional on the old text.")
-        new = new if replay[at].token is not None else Html("another token")
-        words = f"The text changes at step {at:,}: ", old, " becomes ", new, ".", later
-        said = theme.note(*words, kind="warning")
-    return theme.card(
-        "Replay",
-        said,
-        tag("div", text.passage(spans), cls="wb-replay"),
-        text.key(used | {"impossible"} if barred else used),
-        None if at is None else account(replay[at].explanation, replay[at].old_token),
-        facts=[settings_line(replay.sampler), _seed(replay.trace)],
-        css=text.CSS,
-    )
-
-
-def undecided(replay: Replay) -> str:
-    """What can be said where partial evidence leaves the first change open."""
-    first, last = replay.undecided[0], bounds(replay.diverges_at)[1]
-    why = "the draw was the server's" if replay.trace[first].served else "too few tokens were kept"
-    said = f"Whether the text changes at step {first:,} is unknown: {why}."
-    return said + (f" It changes by step {last:,.0f} at the latest." if last < len(replay) else "")
-
-
-def unchanged(length: int, chosen: Sequence[int], barred: Sequence[int]) -> str:
-    """What it means that a replay never diverges, given the steps that the user chose."""
-    if not chosen:
-        return "This setting changes nothing in the text."
-    if len(chosen) < length:
-        return f"This setting changes nothing after your choice at step {chosen[-1]:,}."
-    if barred:
-        return f"This setting could never draw {len(barred):,} of these {length:,} tokens."
-    return "This setting could draw every one of these tokens."
 
 
 def leaders(step: Step, count: int) -> Sequence[Alternative]:
@@ -129,7 +77,8 @@ def _impossible(step: Step) -> list[str]:
     return [] if step.final_prob else ["impossible"]
 
 
-def _seed(trace: Trace) -> str | None:
+def seed_fact(trace: Trace) -> str | None:
+    """The seed, if it had a part in the text."""
     seeded = trace.finish_reason != "scored" and trace.meta.get("seed_known", True)
     return f"seed {trace.seed}" if seeded else None
 
@@ -147,18 +96,18 @@ def _prompt(trace: Trace) -> Html:
 def _notes(trace: Trace) -> list[Html]:
     notes = [theme.note(trace.error, kind="error")] if trace.error else []
     notes += [
-        theme.note(f"A tool call was kept as text: {event.error}", kind="warning")
+        theme.warning(f"A tool call was kept as text: {event.error}")
         for event in trace.events
         if event.error
     ]
     if impossible := trace.impossible:
         count = f"{len(impossible):,} of these {len(trace):,} tokens"
-        notes.append(theme.note(f"The sampler could never draw {count}.", kind="warning"))
+        notes.append(theme.warning(f"The sampler could never draw {count}."))
     if trace.unrecorded():
         notes.append(theme.note("Made with record=False, so there are no alternatives to show."))
     if trace.partial and not _spells_its_text(trace):
         said = "The tokens that the server reported do not spell all of its text, which was: "
-        notes.append(theme.note(said, theme.prose(trace.text), kind="warning"))
+        notes.append(theme.warning(said, theme.prose(trace.text)))
     if trace.partial:
         notes.append(tag("div", theme.muted(_evidence(trace))))
     if reuse := trace.reuse:
@@ -179,9 +128,8 @@ def _evidence(trace: Trace) -> str:
     return said + " The draws were the server's." * trace[-1].served
 
 
-def _speculation(trace: Trace) -> Html | None:
-    if not trace.rounds:
-        return None
+def _speculation(trace: Trace) -> Html:
+    # These import MLX, which showing a saved trace does not otherwise need.
     from workbench.generation.drafts.report import speculation_report
     from workbench.views.generation.speculation import speculation_stats
 

@@ -9,7 +9,7 @@ from workbench.caching.inspection.tables import inspect_cache
 from workbench.caching.prefix.reuse import Reuse
 from workbench.models.rounding import largest_gap
 from workbench.views import theme
-from workbench.views.caching.layers import layers_table
+from workbench.views.caching.layers import layers_table, totals
 from workbench.views.caching.reports import is_hit
 from workbench.views.theme import Html, tag
 
@@ -30,10 +30,7 @@ def context_html(context: Context) -> Html:
     evicted = cache.evicted()
     figures = {
         context.model.name: context.policy_name or "exact cache",
-        "tokens": len(context),
-        **({"evicted": len(evicted)} if context.policy else {}),
-        "used": theme.size(cache["used_bytes"].sum()),
-        "allocated": theme.size(cache["allocated_bytes"].sum()),
+        **totals(cache),
         "in checkpoints": theme.size(sum(checkpoint.nbytes for checkpoint in checkpoints)),
     }
     start, saved = max(len(context) - _TOKENS, 0), {c.position: c for c in checkpoints}
@@ -70,7 +67,7 @@ def loss_note(lossy: np.ndarray, exact: np.ndarray) -> Html:
     """How far a lossy cache's logits are from an exact cache's."""
     gap = f"Against an exact cache, the logits differ by up to {largest_gap(lossy, exact):.2g}."
     top = "stays the same" if lossy.argmax() == exact.argmax() else "changes"
-    return theme.note(tag("b", gap), f" The most likely token {top}.", kind="warning")
+    return theme.warning(tag("b", gap), f" The most likely token {top}.")
 
 
 def _reused(reuse: Reuse) -> Html:

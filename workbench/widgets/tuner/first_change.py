@@ -44,8 +44,3 @@ class FirstChange:
         if self._undecided:
             return Unknown(self._undecided[0], math.inf if at is None else bounds(at)[1])
         return at
-
-
-def earliest(step: Any) -> int | None:
-    """The first step that may change, of a `FirstChange.step`."""
-    return int(step.low) if isinstance(step, Unknown) else step

@@ -7,16 +7,15 @@ from weakref import WeakKeyDictionary
 
 from workbench.errors import WorkbenchError
 from workbench.sampling.sampler import Sampler
-from workbench.sampling.unknown import Unknown
 from workbench.traces.replay import Replay, ReplayStep
 from workbench.traces.trace import Trace
 from workbench.views import text, theme
 from workbench.views.traces import step as step_view
-from workbench.views.traces.trace import unchanged
+from workbench.views.traces.replay import earliest, unchanged
 from workbench.widgets.card import Card
 from workbench.widgets.tuner import panels
 from workbench.widgets.tuner.branches import Pinned, parting, was_stopped
-from workbench.widgets.tuner.first_change import FirstChange, earliest
+from workbench.widgets.tuner.first_change import FirstChange
 from workbench.widgets.tuner.state import TunerState
 from workbench.widgets.tuner.text_pane import TextPane
 from workbench.widgets.worker import Worker, error_message
@@ -148,10 +147,8 @@ class Painter:
         first = earliest(at)
         marks = {"selected": self.step, "diverges": first, "parts": parts}
         self.text.marks = self.text.marks | marks
-        if isinstance(at, Unknown):
-            self.verdict.html = panels.open_change(replay, at, self._tuner.model is not None)
-        elif at is not None:
-            self.verdict.html = panels.change(replay, at, self._tuner.model is not None)
+        if at is not None:
+            self.verdict.html = panels.changed(replay, at, self._tuner.model is not None)
         if self.step >= 0:
             self.title.html = panels.step_title(replay.trace, self.step, first)
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from workbench.sampling.explanation import Explanation
-from workbench.sampling.unknown import Unknown
 from workbench.traces.replay import Replay, ReplayStep
 from workbench.traces.summary import Alternative
 from workbench.traces.trace import Trace
@@ -13,6 +12,7 @@ from workbench.views import text, theme
 from workbench.views.sampling.sampler import differences, settings_line, warnings
 from workbench.views.theme import Html, muted, tag
 from workbench.views.traces import step as step_view
+from workbench.views.traces.replay import change
 from workbench.widgets.controls import button
 from workbench.widgets.tuner.branches import Branch, Pinned, comparable, depth_first, parting
 
@@ -37,9 +37,12 @@ def candidates(
         fates = [own.fate(token) for token in dict.fromkeys([*likeliest, found[0]])]
     else:
         return muted("No token contains that. Try its first few characters.")
-    ends = {"final": [step_view.outcome(fate) for fate in fates]}
+    ends = {"final": [step_view.as_alternative(fate) for fate in fates]}
     if pinned is not None:
-        ends = {"A": [step_view.outcome(pinned.fate(f.token)) for f in fates], "B": ends["final"]}
+        ends = {
+            "A": [step_view.as_alternative(pinned.fate(f.token)) for f in fates],
+            "B": ends["final"],
+        }
 
     def chip(token: Alternative) -> Html:
         label = theme.token(token.text)
@@ -76,23 +79,12 @@ def step_title(trace: Trace, index: int, diverges_at: int | None) -> Html:
     )
 
 
-def change(replay: Replay, at: int, live: bool) -> Html:
-    """Where the text would first change, and what to do about it."""
-    old, new = theme.token(replay[at].old_text), theme.token(replay[at].text, theme.RED)
-    new = Html("another token") if replay[at].token is None else new
-    look = _step_link(f"step {at:,}", at)
-    sentence = tag("span", "The text would change at ", look, ": ", old, " → ", new)
-    return theme.join([sentence, _regenerate(live)], " ")
-
-
-def open_change(replay: Replay, at: Unknown, live: bool) -> Html:
-    """Where the text may first change, if partial evidence leaves that open."""
-    first = int(at.low)
-    why = "the draw was the server's" if replay.trace[first].served else "too few tokens were kept"
-    words = ["A change at ", _step_link(f"step {first:,}", first), f" is unknown: {why}."]
-    if at.high < len(replay):
-        words += [" One at ", _step_link(f"step {at.high:,.0f}", int(at.high)), " is certain."]
-    return theme.join([tag("span", *words), _regenerate(live)], " ")
+def changed(replay: Replay, at: int, live: bool) -> Html:
+    """The verdict when the text would change, or may, with what to do about it."""
+    help = "Keep the text before that step, and write the rest with this setting"
+    again = button("Regenerate from there", help, ("regenerate",), "wb-button wb-primary")
+    remedy = again if live else muted("Writing on needs a model.")
+    return theme.join([change(replay, at, _step_link), remedy], " ")
 
 
 def steady(sentence: str, resumable: bool) -> Html:
@@ -107,7 +99,7 @@ def sides(a: Pinned, b: Pinned) -> tuple[Html, Html]:
     if not comparable(a.trace, b.trace):
         remark = theme.badge("another prompt or seed", theme.ORANGE)
     elif (at := parting(a.trace, b.trace)) is not None:
-        remark = _step_link(f"parts at step {at:,}", at)
+        remark = _step_link(at, "parts at ")
 
     def title(badge: Html, own: Pinned, other: Pinned, last: Html | None) -> Html:
         words = differences(own.sampler, other.sampler)
@@ -145,11 +137,5 @@ def export(source: str, dropped: Mapping[str, str]) -> Html:
     return theme.join([tag("pre", source), copy, *warnings(dropped, "left out")])
 
 
-def _regenerate(live: bool) -> Html:
-    help = "Keep the text before that step, and write the rest with this setting"
-    again = button("Regenerate from there", help, ("regenerate",), "wb-button wb-primary")
-    return again if live else muted("Writing on needs a model.")
-
-
-def _step_link(label: str, step: int) -> Html:
-    return button(label, "Look at that step", ("select", step), "wb-link")
+def _step_link(step: int, prefix: str = "") -> Html:
+    return button(f"{prefix}step {step:,}", "Look at that step", ("select", step), "wb-link")

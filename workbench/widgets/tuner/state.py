@@ -21,8 +21,9 @@ from workbench.sampling.sampler import Sampler
 from workbench.sampling.stage import Stage
 from workbench.traces.replay import Replay, step_index
 from workbench.traces.trace import Trace
+from workbench.views.traces.replay import earliest
 from workbench.widgets.tuner.branches import Branch, Pinned, comparable, was_stopped
-from workbench.widgets.tuner.first_change import FirstChange, earliest
+from workbench.widgets.tuner.first_change import FirstChange
 from workbench.widgets.tuner.form import OPTIONS, Form, conversation, has_only_ids, special_tokens
 from workbench.widgets.tuner.sampler_editor import SamplerEditor
 from workbench.widgets.worker import Worker

@@ -11,7 +11,7 @@ from workbench.files.presets.preset import Preset
 from workbench.sampling.engines.dialects import ENGINES
 from workbench.sampling.sampler import Sampler
 from workbench.views import shading, text, theme
-from workbench.views.sampling.sampler import ignored_notes, warnings
+from workbench.views.sampling.sampler import warnings
 from workbench.views.theme import Html
 from workbench.widgets.card import Card, box
 from workbench.widgets.controls import (
@@ -116,13 +116,13 @@ class TunerWidget(Card):
     def _notes(self) -> Html:
         tuner = self._tuner
         remarks = self._remarks if tuner.sampler is self._loaded else []
-        notes = [self.failure_note(), *remarks, *ignored_notes(tuner.sampler)]
+        notes = [self.failure_note(), *remarks, *warnings(tuner.sampler.ignored, "ignored")]
         if tuner.error:
             notes.insert(0, theme.note(tuner.error, kind="error"))
         if policy := tuner.trace is not None and tuner.trace.meta.get("policy"):
             notes.append(theme.note(f"These logits come from the lossy cache {policy}."))
         if obstacle := tuner.model and tuner.obstacle():  # With no model, it is expected.
-            notes.append(theme.note(obstacle, kind="warning"))
+            notes.append(theme.warning(obstacle))
         return theme.join(notes)
 
     def action(self, name: str) -> Callable[..., object]:
@@ -199,7 +199,7 @@ class TunerWidget(Card):
             self._remarks.append(theme.note(said))
         if any(field.name in ("message", "messages") for field in preset.fields):
             said = f"The messages in {preset.name} were not loaded. Add them under Chat."
-            self._remarks.append(theme.note(said, kind="warning"))
+            self._remarks.append(theme.warning(said))
 
     # Looking.
 
