@@ -77,7 +77,8 @@ def test_a_presets_order_holds():
 
 def test_biases_in_a_generation_config():
     config = {"suppress_tokens": [1], "bad_words_ids": [[2], [3, 4]], "sequence_bias": [[[5], 2.0]]}
-    assert from_generation_config(config) == {"logit_bias": {1: -math.inf, 2: -math.inf, 5: 2}}
+    settings, _ = from_generation_config(config)
+    assert settings == {"logit_bias": {1: -math.inf, 2: -math.inf, 5: 2}}
     assert list(resolve({}, generation_config=config).ignored) == ["bad_words_ids"]
     with pytest.raises(wb.WorkbenchError, match="suppress_tokens"):
         from_generation_config({"suppress_tokens": 5})

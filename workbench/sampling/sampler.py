@@ -88,7 +88,8 @@ class Sampler(Shown):
             raise WorkbenchError(f"preset cannot be {preset!r}. Pass what wb.load_preset returns.")
         skips = getattr(model, "skips_thinking", False)
         think = not skips if think is None else truth("think", think)
-        config, base = model.generation_config or {}, preset or cls(engine)
+        config, unsupported = defaults.from_generation_config(model.generation_config or {})
+        base = preset or cls(engine)
         # A preset also holds the defaults of its engine, which rank below the model's.
         label = f"{base.engine} default"
         implied = {k: v for k, v in base.settings.items() if base.sources[k] == label}
@@ -96,7 +97,7 @@ class Sampler(Shown):
         layers = {
             "explicit": {k: v for k, v in settings.items() if v is not None},
             "preset": base.settings,
-            "generation_config.json": defaults.from_generation_config(config),
+            "generation_config.json": config,
             **defaults.profile(model.model_type or "", think),
             label: implied,
         }
@@ -104,8 +105,7 @@ class Sampler(Shown):
         for name, source in base.sources.items():
             if sources.get(name) == "preset" and source.startswith("implied by"):
                 sources[name] = f"preset, {source}"
-        left_out |= defaults.unsupported_in_config(config)
-        return base.replace(**values).with_sources(sources, left_out)
+        return base.replace(**values).with_sources(sources, left_out | unsupported)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -7,19 +7,16 @@ any word whose value only a shell would know.
 import configparser
 import re
 import shlex
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, one_of
 from workbench.files.presets.preset import OPTION_OF_FIELD
 from workbench.files.text import fields_of, plain_name, scalar
 from workbench.sampling.stages.catalogue import SETTINGS
 
 Command = tuple[str, dict[str, Any]]  # The engine that it starts, and its flags as request fields.
-# By model. Each is read only once chosen, so that a fault in one does not hide the others.
-Commands = dict[str, Callable[[], Command]]
 
 # llama.cpp's flags are its request fields with hyphens, except these.
 FLAG_OF_FIELD = {
@@ -81,31 +78,13 @@ _LAUNCHER = re.compile(
 _MENTIONS = re.compile(r"@?echo|printf|p?kill|killall|pgrep|grep|which|command|cd|c?make|git|pip3?")
 
 
-def script_commands(text: str) -> Commands:
-    """The commands in a script that start an engine. Flags alone are llama.cpp's."""
-    for name in re.findall(r"(?m)^[^#\n]*\bLLAMA_ARG_(\w+)=", text):
-        if _field(name) in _SHAPE_THE_TEXT:
-            raise WorkbenchError(
-                f"It sets LLAMA_ARG_{name} in the environment. Write it as a flag."
-            )
-    commands = [
-        words
-        for words in _split(text)
-        if not _MENTIONS.fullmatch(words[0]) and not {"--help", "--version"} & set(words)
-    ]
-    started = [*filter(None, (_started_by(words) or _by_flags(words) for words in commands))]
-    readable = [command for command in started if command[0] in ("llama.cpp", "mlx-lm")]
-    distinct = dict.fromkeys((engine, tuple(words)) for engine, words in readable or started[:1])
-    found: Commands = {}
-    for number, (engine, words) in enumerate(distinct, 1):
-        pairs = {_field(flag): _unquoted(value) for flag, value in pairwise(words)}
-        label = pairs.get("alias") or pairs.get("model") or f"command {number}"
-        found[f"{label} ({number})" if label in found else label] = partial(_read, engine, words)
-    return found
+def in_script(text: str, model: str | None) -> Command:
+    """The command in a script that starts an engine. Flags alone are llama.cpp's."""
+    return _read(*_chosen(_starts(text), model))
 
 
-def router_commands(text: str) -> Commands:
-    """The sections of llama.cpp's INI presets, each laid over the section `[*]`."""
+def in_router(text: str, model: str | None) -> Command:
+    """A section of llama.cpp's INI presets, laid over the section `[*]`."""
     parser = configparser.ConfigParser(
         interpolation=None, strict=False, inline_comment_prefixes=(";", "#")
     )
@@ -121,33 +100,61 @@ def router_commands(text: str) -> Commands:
         if name != "default" or parser.items(name)
     }
     shared = sections.pop("*", {})
-
-    def read(own: dict[str, str]) -> Command:
-        return "llama.cpp", _fields(list((shared | own).items()))
-
-    return {name: partial(read, own) for name, own in (sections or {"*": {}}).items()}
+    return "llama.cpp", _fields((shared | _chosen(sections or {"*": {}}, model)).items())
 
 
-def swap_commands(config: dict[str, Any]) -> Commands:
-    """The models of a llama-swap configuration, with its macros filled in."""
+def in_llama_swap(config: dict[str, Any], model: str | None) -> Command:
+    """A model of a llama-swap configuration, with its macros filled in."""
+    entry = _chosen({str(name): entry for name, entry in config["models"].items()}, model)
+    entry = fields_of(entry) if isinstance(entry, dict) else {}
+    text = re.sub(r"(?m)^\s*#.*", "", str(entry.get("cmd", "")))
+    macros: dict[str, Any] = {}
+    for scope in (config, entry):
+        macros |= scope["macros"] if isinstance(scope.get("macros"), dict) else {}
+    for name, value in reversed(macros.items()):  # A macro may use earlier ones.
+        if len(text) + text.count(f"${{{name}}}") * len(str(value)) > 2**20:
+            raise WorkbenchError("Its macros make a command of over 1 MiB. Write it out.")
+        text = text.replace(f"${{{name}}}", re.sub(r"(?m)^\s*#.*", "", str(value)))
+    starts = _starts(text.replace("\\\n", " ").replace("\n", " "))
+    if len(starts) != 1:
+        raise WorkbenchError("The model's cmd does not start one llama.cpp or mlx-lm server.")
+    engine, fields = _read(*_chosen(starts, None))
+    return engine, fields | {name: entry[name] for name in ("filters",) if name in entry}
 
-    def read(entry: Any) -> Command:
-        entry = fields_of(entry) if isinstance(entry, dict) else {}
-        text = re.sub(r"(?m)^\s*#.*", "", str(entry.get("cmd", "")))
-        macros: dict[str, Any] = {}
-        for scope in (config, entry):
-            macros |= scope["macros"] if isinstance(scope.get("macros"), dict) else {}
-        for name, value in reversed(macros.items()):  # A macro may use earlier ones.
-            if len(text) + text.count(f"${{{name}}}") * len(str(value)) > 2**20:
-                raise WorkbenchError("Its macros make a command of over 1 MiB. Write it out.")
-            text = text.replace(f"${{{name}}}", re.sub(r"(?m)^\s*#.*", "", str(value)))
-        commands = script_commands(text.replace("\\\n", " ").replace("\n", " "))
-        if len(commands) != 1:
-            raise WorkbenchError("The model's cmd does not start one llama.cpp or mlx-lm server.")
-        engine, fields = commands.popitem()[1]()
-        return engine, fields | {name: entry[name] for name in ("filters",) if name in entry}
 
-    return {str(name): partial(read, entry) for name, entry in config["models"].items()}
+def _chosen(entries: Mapping[str, Any], model: str | None) -> Any:
+    """The entry for `model`. Only that one is read, so a fault in another does no harm."""
+    if not entries:
+        raise WorkbenchError("It has no sampling setting. Check that it is the right file.")
+    if model is None and len(entries) > 1:
+        raise WorkbenchError(
+            f"It sets up {len(entries)} servers or models. Say which: pass model= as one of "
+            f"{', '.join(map(repr, entries)):.400}. In a terminal, that is --preset-model."
+        )
+    return entries[next(iter(entries)) if model is None else one_of("model", model, entries)]
+
+
+def _starts(text: str) -> dict[str, tuple[str, tuple[str, ...]]]:
+    """The engine and the words of each command that starts one, by its alias or model."""
+    for name in re.findall(r"(?m)^[^#\n]*\bLLAMA_ARG_(\w+)=", text):
+        if _field(name) in _SHAPE_THE_TEXT:
+            raise WorkbenchError(
+                f"It sets LLAMA_ARG_{name} in the environment. Write it as a flag."
+            )
+    commands = [
+        words
+        for words in _split(text)
+        if not _MENTIONS.fullmatch(words[0]) and not {"--help", "--version"} & set(words)
+    ]
+    started = [*filter(None, (_started_by(words) or _by_flags(words) for words in commands))]
+    readable = [command for command in started if command[0] in ("llama.cpp", "mlx-lm")]
+    distinct = dict.fromkeys((engine, tuple(words)) for engine, words in readable or started[:1])
+    found: dict[str, tuple[str, tuple[str, ...]]] = {}
+    for number, (engine, words) in enumerate(distinct, 1):
+        pairs = {_field(flag): _unquoted(value) for flag, value in pairwise(words)}
+        label = pairs.get("alias") or pairs.get("model") or f"command {number}"
+        found[f"{label} ({number})" if label in found else label] = engine, words
+    return found
 
 
 def _split(text: str) -> list[list[str]]:
@@ -248,7 +255,7 @@ def _unquoted(word: str) -> str:
     return " ".join(shlex.split(word.removeprefix("$") if word.startswith("$'") else word))
 
 
-def _fields(pairs: list[tuple[str, str]]) -> dict[str, Any]:
+def _fields(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
     """Flags as request fields. The last of a repeated one counts, unless they make a list."""
     fields: dict[str, Any] = {}
     for name, value in pairs:

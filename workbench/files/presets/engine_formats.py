@@ -6,11 +6,7 @@ from typing import Any
 
 from workbench.errors import WorkbenchError, one_of
 from workbench.files.presets.preset import Preset, PresetBuilder
-from workbench.sampling.engines.defaults import (
-    CONFIG_FIELDS,
-    from_generation_config,
-    unsupported_in_config,
-)
+from workbench.sampling.engines.defaults import CONFIG_FIELDS, from_generation_config
 from workbench.sampling.engines.dialects import ENGINES
 
 _BIAS_FIELDS = ("suppress_tokens", "bad_words_ids", "sequence_bias")
@@ -33,8 +29,8 @@ _LLAMA_CPP_STAGES = {
 def read_generation_config(builder: PresetBuilder, engine: str | None) -> Preset:
     """transformers is greedy without do_sample, and takes the top 50 without top_k."""
     biases = {key: builder.take(key, "as logit_bias") for key in _BIAS_FIELDS}
-    builder.settings |= from_generation_config(biases)
-    for key, reason in unsupported_in_config(biases).items():
+    builder.settings, unsupported = from_generation_config(biases)
+    for key, reason in unsupported.items():
         builder.skip(key, reason, matters=True)
     builder.apply(CONFIG_FIELDS)
     builder.imply(ENGINES["transformers"].defaults, "implied by transformers")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.atomic import PathLike
-from workbench.errors import WorkbenchError, one_of
+from workbench.errors import WorkbenchError
 from workbench.files.presets import commands, engine_formats, front_ends, lm_studio, syntax
 from workbench.files.presets.preset import Preset, PresetBuilder
 from workbench.files.text import decode, fields_of, read_text, scalar
@@ -37,16 +37,10 @@ _SIGNATURE_FIELDS: list[tuple[Reader, str]] = [
         r"|repeat_penalty|repeat_last_n|top_n_sigma|adaptive_target",
     ),
 ]
-_COMMAND_READERS: dict[str, Reader] = {
+_COMMAND_READERS = {
     "llama.cpp": engine_formats.read_llama_cpp,
     "mlx-lm": engine_formats.read_mlx_lm,
 }
-# Their files may leave every setting to its default.
-_MAY_BE_EMPTY = (
-    engine_formats.read_generation_config,
-    engine_formats.read_ollama,
-    lm_studio.read_lm_studio,
-)
 
 
 def load_preset(path: PathLike, engine: str | None = None, *, model: str | None = None) -> Preset:
@@ -73,18 +67,10 @@ def parse_preset(
     """As `load_preset`, from the file's decoded text and its name."""
     try:
         _refuse_response(text)
-        found = _recognise(text, name.lower().removesuffix(".gz"))
-        if isinstance(found, dict):
-            program, fields = _chosen(found, model)
-            reader = _COMMAND_READERS[program]
-        elif model is None:
-            reader, fields = found
-        else:
-            raise WorkbenchError("It holds one preset, for any model. Leave model= out.")
+        reader, fields, surely_preset = _recognise(text, name.lower().removesuffix(".gz"), model)
         typed = {k: v if k in _TEXT_FIELDS else scalar(v) for k, v in fields.items()}
         preset = reader(PresetBuilder(name, typed), engine)
-        known = reader in _MAY_BE_EMPTY or bool(fields.keys() & {*_REQUEST_FIELDS, *SETTINGS})
-        known |= isinstance(found, dict) and "model" in fields
+        known = surely_preset or fields.keys() & {*_REQUEST_FIELDS, *SETTINGS}
         if not known and all(field.status != "applied" for field in preset.fields):
             raise WorkbenchError("It has no sampling setting. Check that it is the right file.")
     except WorkbenchError as error:
@@ -122,46 +108,40 @@ def _syntax_of(text: str, name: str) -> str:
     return "yaml" if re.match(r"\w+:\s", body) else "script"
 
 
-def _chosen(found: commands.Commands, model: str | None) -> commands.Command:
-    if not found:
-        raise WorkbenchError("It has no sampling setting. Check that it is the right file.")
-    if model is not None:
-        return found[one_of("model", model, found)]()
-    if len(found) > 1:
-        raise WorkbenchError(
-            f"It sets up {len(found)} servers or models. Say which: pass model= as one of "
-            f"{', '.join(map(repr, found)):.400}. In a terminal, that is --preset-model."
-        )
-    return next(iter(found.values()))()
+def _recognise(text: str, name: str, model: str | None) -> tuple[Reader, dict[str, Any], bool]:
+    """The file's reader and fields, and whether it is a preset even if it sets nothing."""
+    kind = _syntax_of(text, name)
+    fields = syntax.yaml_fields(text) if kind == "yaml" else {}
+    if kind == "script":
+        program, fields = commands.in_script(text, model)
+    elif kind == "ini":
+        program, fields = commands.in_router(text, model)
+    elif isinstance(fields.get("models"), dict):
+        program, fields = commands.in_llama_swap(fields, model)
+    elif model is not None:
+        raise WorkbenchError("It holds one preset, for any model. Leave model= out.")
+    elif kind == "yaml":
+        return front_ends.read_webui, fields, False
+    elif kind == "modelfile":
+        return engine_formats.read_ollama, syntax.modelfile_fields(text), True
+    else:
+        return _recognise_json(syntax.json_fields(text), name)
+    return _COMMAND_READERS[program], fields, "model" in fields
 
 
-def _recognise(text: str, name: str) -> tuple[Reader, dict[str, Any]] | commands.Commands:
-    """The file's reader and fields, or else its command for each model."""
-    match _syntax_of(text, name):
-        case "script":
-            return commands.script_commands(text)
-        case "ini":
-            return commands.router_commands(text)
-        case "yaml":
-            if isinstance((config := syntax.yaml_fields(text)).get("models"), dict):
-                return commands.swap_commands(config)
-            return front_ends.read_webui, config
-        case "modelfile":
-            return engine_formats.read_ollama, syntax.modelfile_fields(text)
-    fields = syntax.json_fields(text)
+def _recognise_json(fields: dict[str, Any], name: str) -> tuple[Reader, dict[str, Any], bool]:
     if "generation_config" in name:
-        return engine_formats.read_generation_config, fields
+        return engine_formats.read_generation_config, fields, True
     if any(isinstance(fields.get(section), dict) for section in lm_studio.SECTIONS):
-        return lm_studio.read_lm_studio, lm_studio.lm_studio_fields(fields)
+        return lm_studio.read_lm_studio, lm_studio.lm_studio_fields(fields), True
     for nested in ("options", "extra_body"):
         if isinstance(fields.get(nested), dict):
             fields |= fields_of(fields.pop(nested))
             if nested == "options":
-                return engine_formats.read_ollama, fields
+                return engine_formats.read_ollama, fields, True
     is_request = fields.keys() & _REQUEST_FIELDS
     for reader, pattern in _SIGNATURE_FIELDS:
-        if is_request and reader is engine_formats.read_generation_config:
-            continue
-        if any(re.fullmatch(pattern, key) for key in fields):
-            return reader, fields
-    return engine_formats.read_openai, fields
+        is_config = reader is engine_formats.read_generation_config
+        if not (is_request and is_config) and any(re.fullmatch(pattern, key) for key in fields):
+            return reader, fields, is_config
+    return engine_formats.read_openai, fields, False

@@ -33,20 +33,17 @@ _SAMPLING = {
 }
 
 
-def from_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that a generation_config.json states. What it omits is not filled in."""
+def from_generation_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The settings that a generation_config.json states, and why any field is not fully applied."""
     settings = {ours: config[k] for k, ours in CONFIG_FIELDS.items() if config.get(k) is not None}
-    bias: dict[int, float] = {}
-    for _, tokens, offset in _biases(config):
+    unsupported = {}
+    for field, tokens, offset in _biases(config):
         if len(tokens) == 1:
+            bias = settings.setdefault("logit_bias", {})
             bias[tokens[0]] = bias.get(tokens[0], 0.0) + offset
-    return {**settings, "logit_bias": bias} if bias else settings
-
-
-def unsupported_in_config(config: Mapping[str, Any]) -> dict[str, str]:
-    """Fields that bias sequences of several tokens, which `from_generation_config` leaves out."""
-    reason = "only its single-token entries are applied"
-    return {field: reason for field, tokens, _ in _biases(config) if len(tokens) != 1}
+        else:
+            unsupported[field] = "only its single-token entries are applied"
+    return settings, unsupported
 
 
 def _biases(config: Mapping[str, Any]) -> Iterator[tuple[str, list[int], float]]:
