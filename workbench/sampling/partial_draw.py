@@ -12,9 +12,10 @@ from workbench.sampling.candidates import Candidates
 from workbench.sampling.constraints.constraint import Constraint
 from workbench.sampling.draw import Draw, State
 from workbench.sampling.engines.dialects import window_is_off
-from workbench.sampling.evidence import Evidence, SeenVocabulary
+from workbench.sampling.evidence import Evidence
 from workbench.sampling.history import History
 from workbench.sampling.partial import NEVER_CUT, PER_TOKEN, PartialCandidates
+from workbench.sampling.served import SeenVocabulary
 from workbench.sampling.stage import Stage
 from workbench.sampling.stages.catalogue import built_in, is_off
 from workbench.sampling.unknown import Unknown, between

@@ -12,8 +12,8 @@ from workbench.display import Shown, show
 from workbench.errors import WorkbenchError, whole_number
 from workbench.sampling.constraints.grammar import grammar_broken, satisfies
 from workbench.sampling.draw import Draw, State
-from workbench.sampling.evidence import SeenVocabulary, Served
 from workbench.sampling.sampler import Sampler
+from workbench.sampling.served import SeenVocabulary, Served
 from workbench.sampling.unknown import Unknown
 from workbench.traces import table
 from workbench.traces.distance import total_variation

@@ -10,8 +10,9 @@ import numpy as np
 from workbench.atomic import PathLike
 from workbench.caching.prefix.reuse import Reuse
 from workbench.errors import WorkbenchError
-from workbench.sampling.evidence import Evidence, SeenVocabulary
+from workbench.sampling.evidence import Evidence
 from workbench.sampling.sampler import Sampler
+from workbench.sampling.served import SeenVocabulary
 from workbench.sampling.vocabulary import Vocabulary
 from workbench.traces.recording import Recording, TraceT
 from workbench.traces.records import Record
