@@ -7,8 +7,14 @@ import numpy as np
 import workbench as wb
 from workbench.generation.text.segments import Segmenter
 from workbench.sampling.constraints.grammar import grammar_ended
+from workbench.traces.storage import logit_storage
 
 BYTES = wb.Vocabulary([bytes([byte]) for byte in range(256)])
+
+
+def stored_bytes():
+    """Bytes of logits that this process's traces hold in memory, and on disk."""
+    return logit_storage._store.in_memory, logit_storage._store.on_disk
 
 
 def fake_logits(tokens, width=256):

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.traces.support import stored_bytes
 from workbench.errors import WorkbenchError
 from workbench.traces.storage import logit_storage
 
@@ -28,7 +29,7 @@ def test_rows_keep_their_values_while_slots_are_freed_and_reused(actions, budget
         held.pop(name, None)
         if width:
             held[name] = logit_storage.keep(values(seed, width), budget), values(seed, width)
-        in_memory, on_disk = logit_storage.stored_bytes()
+        in_memory, on_disk = stored_bytes()
         assert in_memory <= budget
         assert in_memory + on_disk == sum(kept.nbytes for _, kept in held.values())
         assert all(np.array_equal(row.read(), kept) for row, kept in held.values())
@@ -64,7 +65,7 @@ def test_an_unwritable_disk_is_named_and_loses_nothing(tmp_path, monkeypatch):
     kept = logit_storage.keep(values(0))
     with pytest.raises(WorkbenchError, match="TMPDIR"):
         logit_storage.keep(values(1), 0)
-    assert logit_storage.stored_bytes() == (kept.nbytes, 0)
+    assert stored_bytes() == (kept.nbytes, 0)
 
 
 def test_a_spilled_row_travels_to_another_process_by_value():

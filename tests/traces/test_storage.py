@@ -13,9 +13,9 @@ from safetensors.numpy import save_file
 
 import workbench as wb
 from tests.support import ROOT, examples
-from tests.traces.support import BYTES, SAMPLERS, fake_logits, go_on, odd_only, run
+from tests.traces.support import BYTES, SAMPLERS, fake_logits, go_on, odd_only, run, stored_bytes
 from workbench.sampling.constraints.thinking import thinking_budget
-from workbench.traces.storage import container, logit_storage
+from workbench.traces.storage import container
 
 FIXTURE = Path(__file__).parent / "fixtures" / "version-1.safetensors"
 FIELDS = ["prompt_tokens", "tokens", "text", "events", "seed", "meta", "vocabulary", "rounds"]
@@ -97,9 +97,9 @@ def test_logits_past_the_budget_stay_in_their_file(path):
     trace = run(SAMPLERS[2])
     trace.save(path)
     gc.collect()
-    stored, descriptors = logit_storage.stored_bytes(), len(os.listdir("/dev/fd"))
+    stored, descriptors = stored_bytes(), len(os.listdir("/dev/fd"))
     first = wb.load_trace(path, memory_budget=0)
-    assert logit_storage.stored_bytes() == stored
+    assert stored_bytes() == stored
     first.save(path)
     second = wb.load_trace(path, memory_budget=0)
     path.write_bytes(path.read_bytes()[::-1])

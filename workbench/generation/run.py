@@ -23,7 +23,7 @@ from workbench.models.text.prompts import Prompt
 from workbench.sampling.constraints.grammar import grammar_ended, is_grammar
 from workbench.sampling.draw import Draw
 from workbench.sampling.sampler import Sampler
-from workbench.traces.steering import Mixed
+from workbench.traces.records import Mixed
 from workbench.traces.trace import Trace
 from workbench.traces.transcript import Event
 

@@ -106,20 +106,20 @@ class EngineComparison(Shown):
 
         rows: list[dict[str, Any]] = []
         for engine, draw in self.draws.items():
-            found = self.causes(engine)
-            unexplained = "unknown" if isinstance(self.distance(engine), Unknown) else None
+            found, distance = self.causes(engine), self.distance(engine)
+            unexplained = "unknown" if isinstance(distance, Unknown) else None
             rows.append(
                 {
                     "engine": engine,
                     "survivors": len(draw.ids) if draw.settled else None,
-                    "distance": self.distance(engine),
+                    "distance": distance,
                     "stage": found[0].stage if found else None,
                     "cause": "; ".join(f"{c.stage} {c.difference}" for c in found) or unexplained,
                     "refused": None,
                 }
             )
             if np.isnan(self.by_step).any():
-                rows[-1]["distance_low"], rows[-1]["distance_high"] = bounds(self.distance(engine))
+                rows[-1]["distance_low"], rows[-1]["distance_high"] = bounds(distance)
         rows += [{"engine": engine, "refused": why} for engine, why in self.refused.items()]
         return pd.DataFrame(rows).astype({"survivors": "Int64"})
 
@@ -199,16 +199,10 @@ def compare_engines(
         raise WorkbenchError(f"{reference} cannot be the reference. {refused[reference]}")
 
     reference = one_of("reference", reference, samplers)
-    by_step = np.array([_distances([run(index) for run in runners.values()]) for index in steps])
+    by_step = [_distances([run(index) for run in runners.values()]) for index in steps]
+    low_high = np.stack(by_step, axis=1)
     return EngineComparison(
-        sampler.settings,
-        samplers,
-        refused,
-        reference,
-        trace,
-        steps,
-        by_step.swapaxes(0, 1),
-        runners,
+        sampler.settings, samplers, refused, reference, trace, steps, low_high, runners
     )
 
 

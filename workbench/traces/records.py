@@ -5,6 +5,7 @@ import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +17,25 @@ from workbench.sampling.sampler import Sampler
 from workbench.sampling.stages.catalogue import built_in
 from workbench.sampling.unknown import Unknown
 from workbench.sampling.vocabulary import Vocabulary
-from workbench.traces.steering import Mixed, TakenBack
 from workbench.traces.storage.logit_storage import LogitRow
 from workbench.traces.summary import Level, Odds, Summary, funnel_of, odds_of, summary_of
+
+
+class Mixed(NamedTuple):
+    """A token's probability under the "model", under each other context, and in the "mix"."""
+
+    id: int
+    text: str
+    probs: dict[str, float]
+
+
+class TakenBack(NamedTuple):
+    """Tokens that were written from `step` on, and withdrawn because they spelled `phrase`."""
+
+    step: int
+    tokens: list[int]
+    text: str
+    phrase: str
 
 
 @dataclass(slots=True)

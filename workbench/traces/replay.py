@@ -87,6 +87,7 @@ class Replay(Shown, Generic[TraceT]):
 
         names = ["old_token", "old_text", "token", "text", "final_prob", "survivors"]
         names += ["changed", "pinned", "conditional"]
+        # Step by step, since each one's draw holds a whole row of logits.
         rows = [[getattr(step, name) for name in names] for step in self]
         columns: dict[str, Any] = {"step": range(len(self))}
         for place, name in enumerate(names):

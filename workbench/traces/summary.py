@@ -1,8 +1,7 @@
 """The numbers that describe one step, all read from one draw, in float64 and in nats."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -53,13 +52,6 @@ class Summary(NamedTuple):
     final_entropy: float
     forced_by: str | None
     alternatives: tuple[Alternative, ...]
-
-    @classmethod
-    def from_json(cls, values: Sequence[Any]) -> "Summary":
-        """A summary from the nested lists that JSON makes of it."""
-        rank, entropy, final_entropy, forced_by, alternatives = values
-        others = tuple(Alternative(*fields) for fields in alternatives)
-        return cls(rank, entropy, final_entropy, forced_by, others)
 
 
 def surprise_of(raw: Candidates, token: int) -> float:

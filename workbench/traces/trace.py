@@ -18,9 +18,8 @@ from workbench.sampling.unknown import Unknown
 from workbench.traces import table
 from workbench.traces.distance import total_variation
 from workbench.traces.recording import Recording
-from workbench.traces.records import Player, Record, checksum_of
+from workbench.traces.records import Mixed, Player, Record, TakenBack, checksum_of
 from workbench.traces.replay import Replay, step_index
-from workbench.traces.steering import Mixed, TakenBack
 from workbench.traces.step import Step
 from workbench.traces.storage import logit_storage
 from workbench.traces.summary import odds_of, surprise_of
@@ -69,7 +68,7 @@ class Trace(Recording, Shown):
             record.checksum = checksum_of(draw)
             if record.checksum is not None:  # A user's stage may be gone or changed later.
                 record.describe(draw)
-            elif origin == "given":  # Text is scored for this, and the row is in the CPU's cache.
+            elif origin == "given":  # Scoring wants this, and it is cheapest while the row is hot.
                 record.surprise = surprise_of(draw.path[0], token)
         else:
             record.odds = odds_of(draw, token)
@@ -79,8 +78,7 @@ class Trace(Recording, Shown):
         self, served: Served, seconds: float, origin: str = "sampled", sampler_known: bool = True
     ) -> None:
         """Add a step that a server drew: by `sampler`'s settings, if `sampler_known`."""
-        if not isinstance(self.vocabulary, SeenVocabulary):
-            raise WorkbenchError("A server's steps go in a trace made with a SeenVocabulary.")
+        assert isinstance(self.vocabulary, SeenVocabulary)
         token, evidence = self.vocabulary.read(served)
         facts = token, origin, float(seconds), self.sampler, self.seed, token, None
         self.log.records.append(Record(*facts, evidence=evidence, sampler_known=sampler_known))

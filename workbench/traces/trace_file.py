@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 
 from workbench.atomic import PathLike
 from workbench.caching.prefix.reuse import Reuse
@@ -15,17 +16,17 @@ from workbench.sampling.sampler import Sampler
 from workbench.sampling.served import SeenVocabulary
 from workbench.sampling.vocabulary import Vocabulary
 from workbench.traces.recording import Recording, TraceT
-from workbench.traces.records import Record
-from workbench.traces.steering import Mixed, TakenBack
+from workbench.traces.records import Mixed, Record, TakenBack
 from workbench.traces.storage import container
 from workbench.traces.storage.logit_storage import LogitRow
-from workbench.traces.summary import Level, Odds, Summary
+from workbench.traces.summary import Alternative, Level, Odds, Summary
 from workbench.traces.transcript import Event, Transcript
 
 _VOCABULARY = "vocabulary."
 _STEP = ("origin", "seconds", "seed", "drawn")
 _EVIDENCE = ("ceiling", "log_rest", "log_total", "vocab_size", "others")
 _NUMBERS = ("survivors", "odds", "summary", "funnel")
+_DAMAGE = (AttributeError, LookupError, RecursionError, SafetensorError, TypeError, ValueError)
 
 
 def write_trace(trace: Recording, path: PathLike, top: int | None) -> None:
@@ -68,13 +69,19 @@ def write_trace(trace: Recording, path: PathLike, top: int | None) -> None:
 
 def read_trace(kind: type[TraceT], path: PathLike, memory_budget: int) -> TraceT:
     """What `write_trace` wrote, as an instance of `kind`."""
-    arrays, rows = container.read(path, memory_budget)
     try:
-        return _rebuild(kind, arrays, rows, memory_budget)
+        return _rebuild(kind, *container.read(path, memory_budget), memory_budget)
     except WorkbenchError as error:
-        raise WorkbenchError(f"Cannot open {path}: {error}") from None
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise container.damaged(path, error) from error
+        raise WorkbenchError(f"Cannot open {path}. {error}") from None
+    except OSError as error:
+        raise WorkbenchError(
+            f"Cannot read {path}: {error.strerror or error}. Give a file written by trace.save()."
+        ) from error
+    except _DAMAGE as error:
+        raise WorkbenchError(
+            f"{path} is cut short, damaged or not a trace ({error}). "
+            "Copy it again, or give a file written by trace.save()."
+        ) from error
 
 
 def _cut(record: Record, top: int) -> Record:
@@ -113,10 +120,11 @@ def _records(
         elif step["summary"]:
             step["row"] = remaining.pop()
         if step["summary"]:
-            step["summary"] = Summary.from_json(step["summary"])
-            step["funnel"] = tuple(Level(*level) for level in step["funnel"])
-        for name, kind in (("mixed", Mixed), ("taken_back", TakenBack)):
-            step[name] = tuple(kind(*fields) for fields in step.get(name, ()))
+            *numbers, others = step["summary"]
+            step["summary"] = Summary._make([*numbers, tuple(map(Alternative._make, others))])
+            step["funnel"] = tuple(map(Level._make, step["funnel"]))
+        step["mixed"] = tuple(map(Mixed._make, step.get("mixed", ())))
+        step["taken_back"] = tuple(map(TakenBack._make, step.get("taken_back", ())))
         yield Record(token, **step)
 
 

@@ -9,7 +9,7 @@ from workbench.errors import WorkbenchError
 from workbench.generation.steering.phrases import Phrases, Scan
 from workbench.sampling.candidates import Candidates
 from workbench.sampling.draw import State
-from workbench.traces.steering import TakenBack
+from workbench.traces.records import TakenBack
 
 MAX_DEAD_ENDS = 1000
 _ONE_BY_ONE = 32  # Tokens tried at a step before all that hold a phrase are ruled out at once.

@@ -13,7 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.models.model import Model
 from workbench.sampling.candidates import Candidates, as_numbers
 from workbench.sampling.setting import Setting
-from workbench.traces.steering import Mixed
+from workbench.traces.records import Mixed
 
 PLAUSIBILITY = 0.1  # α of contrastive decoding (Li et al. 2023).
 _LEADERS = 5  # Of each context, in a step's table.

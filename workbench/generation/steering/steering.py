@@ -13,7 +13,7 @@ from workbench.sampling.candidates import Candidates
 from workbench.sampling.constraints.constraint import Constraint
 from workbench.sampling.draw import Draw, State
 from workbench.sampling.sampler import Sampler
-from workbench.traces.steering import TakenBack
+from workbench.traces.records import TakenBack
 
 
 class Seen(NamedTuple):

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from xxhash import xxh3_64, xxh3_64_digest
 
 from workbench.atomic import PathLike, atomic_path
@@ -52,7 +52,7 @@ def write(path: PathLike, arrays: Mapping[str, np.ndarray], rows: Sequence[Logit
         file.write(checksum.digest())
 
 
-class _Source:
+class _HeldFile:
     """A file held open, so that it outlives being deleted or saved over."""
 
     def __init__(self, path: PathLike, descriptor: int) -> None:
@@ -64,7 +64,7 @@ class _Source:
 class _RowInFile(LogitRow):
     __slots__ = ("_digest", "_offset", "_source")
 
-    def __init__(self, source: _Source, offset: int, nbytes: int, digest: bytes) -> None:
+    def __init__(self, source: _HeldFile, offset: int, nbytes: int, digest: bytes) -> None:
         self._source, self._offset, self.nbytes, self._digest = source, offset, nbytes, digest
 
     def read(self) -> np.ndarray:
@@ -79,38 +79,29 @@ class _RowInFile(LogitRow):
 
 def read(path: PathLike, budget: int) -> tuple[dict[str, np.ndarray], list[LogitRow]]:
     """What `write` was given. Logits of more than `budget` bytes stay in the file."""
-    try:
-        source = Path(path).expanduser()
-        with source.open("rb") as file, safe_open(source, "np") as tensors:
-            _check_identity(path, tensors.metadata() or {})
-            count, width = tensors.get_slice("logits").get_shape()
-            if count and not width:
-                raise ValueError("its logits are empty")
-            prefix = file.read(8)
-            checksum = xxh3_64(prefix + file.read(*struct.unpack("<Q", prefix)))
-            held = _Source(path, file.fileno()) if 4 * count * width > budget else None
-            rows: list[LogitRow] = []
-            for _ in range(count):
-                offset, data = file.tell(), file.read(4 * width)
-                checksum.update(digest := xxh3_64_digest(data))
-                if held:
-                    rows.append(_RowInFile(held, offset, len(data), digest))
-                else:
-                    rows.append(keep(np.frombuffer(data, np.float32), budget))
-            rest = file.read()
-            checksum.update(rest[:-8])
-            if checksum.digest() != rest[-8:]:
-                raise ValueError("its checksum does not match")
-            names = set(tensors.keys()) - {"logits", "checksum"}
-            return {name: tensors.get_tensor(name) for name in names}, rows
-    except OSError as error:
-        raise WorkbenchError(
-            f"Cannot read {path}: {error.strerror or error}. Give a file written by trace.save()."
-        ) from error
-    except WorkbenchError:
-        raise
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise damaged(path, error) from error
+    source = Path(path).expanduser()
+    with source.open("rb") as file, safe_open(source, "np") as tensors:
+        _check_format(tensors.metadata() or {})
+        count, width = tensors.get_slice("logits").get_shape()
+        if count and not width:
+            raise ValueError("its logits are empty")
+        prefix = file.read(8)
+        checksum = xxh3_64(prefix + file.read(*struct.unpack("<Q", prefix)))
+        held = _HeldFile(path, file.fileno()) if 4 * count * width > budget else None
+        rows: list[LogitRow] = []
+        for _ in range(count):
+            offset, data = file.tell(), file.read(4 * width)
+            checksum.update(digest := xxh3_64_digest(data))
+            if held:
+                rows.append(_RowInFile(held, offset, len(data), digest))
+            else:
+                rows.append(keep(np.frombuffer(data, np.float32), budget))
+        rest = file.read()
+        checksum.update(rest[:-8])
+        if checksum.digest() != rest[-8:]:
+            raise ValueError("its checksum does not match")
+        names = set(tensors.keys()) - {"logits", "checksum"}
+        return {name: tensors.get_tensor(name) for name in names}, rows
 
 
 def is_text(path: PathLike) -> bool:
@@ -120,25 +111,15 @@ def is_text(path: PathLike) -> bool:
         with Path(path).expanduser().open("rb") as file:
             start = file.read(8)
     except (OSError, TypeError, ValueError):
-        return False  # `read` reports it.
+        return False  # `read_trace` reports it.
     return bool(start) and (not start.endswith(b"\0\0") or str(path).lower().endswith(".gz"))
 
 
-def damaged(path: PathLike, cause: Exception) -> WorkbenchError:
-    """The error for a file that cannot be trusted."""
-    return WorkbenchError(
-        f"{path} is cut short, damaged or not a trace ({cause}). "
-        "Copy it again, or give a file written by trace.save()."
-    )
-
-
-def _check_identity(path: PathLike, metadata: Mapping[str, str]) -> None:
+def _check_format(metadata: Mapping[str, str]) -> None:
     if metadata.get("format") != FORMAT:
-        raise WorkbenchError(
-            f"{path} is a safetensors file but not a trace. Give a file written by trace.save()."
-        )
+        raise WorkbenchError("It is safetensors, but not a trace. Give a file from trace.save().")
     if metadata.get("version") not in _READABLE:
         raise WorkbenchError(
-            f"{path} has trace format version {metadata.get('version')}, and this mlx-workbench "
-            f"reads up to version {VERSION}. Upgrade mlx-workbench."
+            f"It has trace format version {metadata.get('version')}, and this mlx-workbench reads "
+            f"up to version {VERSION}. Upgrade mlx-workbench."
         )

@@ -154,8 +154,3 @@ def keep(logits: np.ndarray, budget: int = MEMORY_BUDGET) -> LogitRow:
         row = _Copy(values, budget)
         _store.latest = weakref.ref(row)
     return row
-
-
-def stored_bytes() -> tuple[int, int]:
-    """Bytes of logits that this process's traces hold in memory, and on disk."""
-    return _store.in_memory, _store.on_disk
