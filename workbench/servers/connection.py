@@ -40,7 +40,7 @@ class Connection:
         playback: Playback | None = None,
     ) -> None:
         self._base, self._key = _checked_url(url), _checked_key("" if api_key is None else api_key)
-        self._spellings = _spellings(self._key)
+        self._key_pattern = _key_pattern(self._key)
         self.url = self._scrubbed(self._base)
         self.timeout, self.concurrency = timeout, concurrency
         self._counter = count(1)
@@ -92,7 +92,7 @@ class Connection:
         """`text` without the key. All that a server says passes through here before it is read."""
         long = len(self._key) >= _UNMISTAKABLE_KEY
         if long or (self._key and (error or '"error":' in text)):
-            return self._spellings.sub("[key]", text)
+            return self._key_pattern.sub("[key]", text)
         return text
 
     @contextmanager
@@ -146,7 +146,7 @@ class Connection:
         return f"cut its answer short ({error}). See its log."
 
 
-def _spellings(key: str) -> re.Pattern[str]:
+def _key_pattern(key: str) -> re.Pattern[str]:
     """The key, with any of its characters escaped as JSON allows. A short one only as a word."""
     letters = "".join(rf"(?:\\?{re.escape(c)}|(?i:\\u{ord(c):04x}))" for c in key)
     return re.compile(letters if len(key) >= _UNMISTAKABLE_KEY else rf"(?<!\w){letters}(?!\w)")

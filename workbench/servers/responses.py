@@ -31,10 +31,10 @@ class ResponseReader:
     `sampler_known` says that the trace's sampler is all that the server applied.
     """
 
-    def __init__(self, trace: Trace, sampler_known: bool, choice: int = 0, head: str = "") -> None:
+    def __init__(self, trace: Trace, sampler_known: bool, choice: int = 0, text: str = "") -> None:
         self.trace = trace
         self._sampler_known, self._choice = sampler_known, choice
-        self._head = head  # The text that a branch goes on from.
+        self._earlier = text  # What a branch's first steps spell.
         self._chunks: list[Chunk] = []
 
     def feed(self, body: Any, seconds: float = 0.0) -> Chunk:
@@ -62,7 +62,7 @@ class ResponseReader:
         return self.trace
 
     def _transcript(self) -> Transcript:
-        answer = self._head + "".join(chunk.text for chunk in self._chunks)
+        answer = self._earlier + "".join(chunk.text for chunk in self._chunks)
         thinking = "".join(chunk.thinking for chunk in self._chunks)
         calls = _calls([call for chunk in self._chunks for call in chunk.calls])
         events = [Event("thinking", thinking), Event("text", answer), *calls]

@@ -56,7 +56,7 @@ class ServedRun:
         began, first = time.perf_counter(), len(self.trace)
         if (body := next(self._answers, None)) is None:
             if self._held and first:
-                self._tell(first - 1)
+                self._send_update(first - 1)
             if self._reader.finish().finish_reason == "error":
                 raise self._http.error("cut its stream short, before it had ended the run.")
             if self.trace.finish_reason == "stop" and not self._has_stop:
@@ -64,13 +64,13 @@ class ServedRun:
             return
         chunk = self._reader.feed(body, time.perf_counter() - began)
         for step in range(first, len(self.trace) - 1):
-            self._tell(step)
+            self._send_update(step)
         said = Event("thinking", chunk.thinking), Event("text", chunk.text)
         self._held += [event for event in said if event.text]
         if len(self.trace) > first:
-            self._tell(len(self.trace) - 1)
+            self._send_update(len(self.trace) - 1)
 
-    def _tell(self, step: int) -> None:
+    def _send_update(self, step: int) -> None:
         events, self._held = tuple(self._held), []
         if self.listener:
             text = "".join(event.text for event in events)

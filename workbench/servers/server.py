@@ -144,7 +144,7 @@ class Server(Remote):
         head.meta |= self._described(request) | {"branched_at": step}
         if token is not None:
             _force(head, trace, token)
-        text = _text(head, trace)
+        text = _spelt(head, trace)
         if len(head):
             if trace.thinking or call.options.keys() & {"json_schema", "gbnf"}:
                 raise WorkbenchError(
@@ -199,15 +199,15 @@ class Server(Remote):
         origin = {"model": self.name, "server": str(self), "fingerprint": self.fingerprint}
         return origin | inherited | {"draft": None, "policy": None}
 
-    def _run(self, trace: Trace, call: Call, head: str = "") -> Stream:
-        """Go on from `trace`, which spells `head`."""
+    def _run(self, trace: Trace, call: Call, text: str = "") -> Stream:
+        """Go on from `trace`, which spells `text`."""
         # The trace's sampler is not all that ran if the server adds a grammar, or if a branch
         # resets what it remembers: a stage's state, or the tokens that vLLM counts as generated.
         hidden = call.options.keys() - {"stop", *TEMPLATE_OPTIONS}
         counts = call.settings.get("presence_penalty") or call.settings.get("frequency_penalty")
         reset = len(trace) > 0 and (trace.sampler.stateful or (counts and self.engine == "vllm"))
         known = self.api.exact and self.api.raw(call) and not (hidden or reset)
-        run = ServedRun(self.api, call, ResponseReader(trace, known, head=head))
+        run = ServedRun(self.api, call, ResponseReader(trace, known, text=text))
         if len(trace) and not pieces_of(trace)[-1]:  # Servers spell an end token as nothing.
             run.close("eos")
         elif call.max_tokens <= 0:
@@ -236,7 +236,7 @@ def _force(head: Trace, parent: Trace, token: Given) -> None:
         head.append_served(Served(given), 0.0, "forced")
 
 
-def _text(head: Trace, parent: Trace) -> str:
+def _spelt(head: Trace, parent: Trace) -> str:
     """What the tokens of `head` spell. Ollama lists a part of a character as U+FFFD, so such
     characters are looked up in the text of `parent`."""
     pieces, lost = pieces_of(head), "\ufffd".encode()
