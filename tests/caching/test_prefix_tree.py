@@ -14,7 +14,7 @@ from hypothesis.stateful import (
 import workbench as wb
 from tests.caching.toys import assert_holds, interrupted, toy
 from tests.support import examples
-from workbench.caching.prefix.eviction import POLICIES
+from workbench.caching.prefix.eviction import EVICTIONS
 
 ROOMY = 10**6
 texts = st.lists(st.integers(0, 2), max_size=7)
@@ -31,7 +31,7 @@ class Tree(RuleBasedStateMachine):
         self.model, self.kinds = toy(*kinds), kinds
         self.stored, self.marks, self.complete = [[]], [[]], True
 
-    @initialize(budget=budgets, eviction=st.sampled_from(list(POLICIES)))
+    @initialize(budget=budgets, eviction=st.sampled_from(list(EVICTIONS)))
     def start(self, budget, eviction):
         self.cache = wb.PrefixCache(max_bytes=budget, eviction=eviction)
         self.complete = budget == ROOMY

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.caching.toys import toy
 from tests.support import ROOT
-from workbench.caching.prefix.eviction import POLICIES
+from workbench.caching.prefix.eviction import EVICTIONS
 
 LOG = ROOT / "data/logs/chat-service.jsonl"
 paths = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4), min_size=1, max_size=25)
@@ -49,7 +49,7 @@ def test_matches_a_naive_cache(tmp_path, requests, blocks, policy):
     assert result.peak_tokens <= 512 * blocks
 
 
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("policy", EVICTIONS)
 @pytest.mark.parametrize("blocks", [3, 8])
 def test_matches_the_real_cache_while_each_request_adds_one_block(tmp_path, policy, blocks):
     """Then the real tree's nodes are blocks too. A block is two tokens of eight bytes."""

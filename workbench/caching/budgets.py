@@ -16,7 +16,7 @@ MIB = 2**20
 
 
 def budget(model: Model, least: int, share: float) -> int:
-    """As much as the weights, or `least` for a small model, within a `share` of what they leave."""
+    """The weights' size or `least` if that is more, capped at a `share` of the memory left."""
     weights = weight_bytes(model)
     return int(min(max(least, weights), max(device_bytes() - weights, 0) * share))
 

@@ -36,7 +36,7 @@ class Checkpoint:
         return cls(position, pinned, bytes_in((kept, logits)), kept, logits)
 
     def reaches(self, length: int) -> bool:
-        """Whether it can stand for its first `length` tokens."""
+        """Whether it holds `length` tokens, or can be trimmed to that many."""
         kept = [layer for layer in self.layers if layer is not None]
         return length == self.position or _can_trim(kept, length)
 
@@ -55,7 +55,7 @@ def _can_trim(layers: Sequence[Layer], length: int) -> bool:
 
 
 def starting_point(checkpoints: Sequence[Checkpoint], length: int) -> tuple[int, Checkpoint | None]:
-    """The most tokens, up to `length`, that one of the ascending `checkpoints` can stand for."""
+    """The most tokens, up to `length`, that one of the ascending `checkpoints` can restore."""
     earlier = next((c for c in reversed(checkpoints) if c.position <= length), None)
     later = next((c for c in checkpoints if c.position >= length), None)
     if later and later.reaches(length):  # As a window does, until it wraps.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench.atomic import PathLike
-from workbench.caching.prefix.eviction import POLICIES, TICKS_PER_RUN, Eviction, Usage, as_eviction
+from workbench.caching.prefix.eviction import EVICTIONS, TICKS_PER_RUN, Eviction, Usage, as_eviction
 from workbench.display import Shown, show
 from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.files.logs import LoggedRequest, RequestLog, load_log
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-POLICY_NAMES = (*POLICIES, "belady")
+POLICY_NAMES = (*EVICTIONS, "belady")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The prefix cache of a call that was given none: its prompts share it, and its branches."""
+"""The prefix cache of a call that was given none. Its prompts and later branches share it."""
 
 import threading
 from weakref import WeakKeyDictionary

@@ -85,7 +85,7 @@ def _token_ids(model: Model, token: Given) -> list[int]:
 
 
 def branch_request(trace: Trace, step: int, given: int, changes: dict[str, Any]) -> Request:
-    """The request of a branch with so many `given` tokens. Its limit counts from step 0."""
+    """The request of a branch that starts with `given` tokens. Its limit counts from step 0."""
     changes = {name: value for name, value in changes.items() if value is not None}
     for name in changes:
         if name not in _CHANGEABLE:

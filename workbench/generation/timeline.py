@@ -20,7 +20,7 @@ class Span(NamedTuple):
     end: float
 
 
-class Width(NamedTuple):
+class BatchWidth(NamedTuple):
     """From `start` on, `rows` rows were decoding on `lanes` distinct texts."""
 
     start: float
@@ -44,7 +44,7 @@ class Timeline(Shown):
 
     def __init__(self) -> None:
         self.tracks: list[Track] = []
-        self.widths: list[Width] = []
+        self.widths: list[BatchWidth] = []
         self.seconds = 0.0
         self._origin = time.perf_counter()
 
@@ -70,7 +70,7 @@ class Timeline(Shown):
         """Record the width of the decode step that is about to run."""
         now = self._now()
         if not self.widths or self.widths[-1][1:] != (rows, lanes):
-            self.widths.append(Width(now, rows, lanes))
+            self.widths.append(BatchWidth(now, rows, lanes))
 
     def spans(self, track: Track) -> list[Span]:
         """A row's phases; that of a running row ends at the latest step."""

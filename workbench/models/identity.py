@@ -54,7 +54,7 @@ def fingerprint_of(
     weights: str, settings: object, logits: np.ndarray, rounding: Rounding, *, half: bool
 ) -> str:
     """The fingerprint of a model that gave `logits` [positions, vocabulary] on the probe."""
-    # A bucket's extremes show a change to any logit that matters, and round no worse than one.
+    # Unlike a sum, a bucket's extremes round no worse than a single logit does.
     last = logits[-_SKETCH_POSITIONS:]
     buckets = np.array_split(last, min(_SKETCH_BUCKETS, last.shape[1]), axis=1)
     extremes = np.ravel([(bucket.min(axis=1), bucket.max(axis=1)) for bucket in buckets])
@@ -165,7 +165,7 @@ def _library_names(kind: type) -> Iterator[str]:
 
 
 def _machine() -> str:
-    """A hash of what decides how MLX rounds here. It names nobody."""
+    """A hash of what decides how MLX rounds here. It holds no host or user name."""
     x = mx.linspace(-4, 4, 64).astype(mx.bfloat16)
     fused = nn.gelu_approx(x).tolist()  # It rounds differently where MLX cannot compile.
     system = platform.system(), platform.release(), platform.machine()

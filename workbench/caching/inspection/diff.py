@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 import pandas as pd
 
-from workbench.caching.inspection.sources import Reading, Source, Text, by_head, floats, read
+from workbench.caching.inspection.sources import CacheLike, CacheText, InspectedLayer, floats, read
 from workbench.caching.overlap import parts_at
 from workbench.caching.stepping import TokenCache
 from workbench.display import Shown
@@ -48,7 +48,7 @@ class CacheDiff(Shown):
     tolerance: float
     errors: dict[str, np.ndarray]  # By layer: the worst error at each position, NaN if not held.
     state_errors: dict[str, float]
-    text: Text
+    text: CacheText
     tokens_part_at: int | None  # Where two contexts' own tokens differ, which explains the rest.
     logit_error: float | None  # The largest gap between a Context's logits and a fresh pass's.
 
@@ -83,8 +83,8 @@ class CacheDiff(Shown):
 
 
 def diff_caches(
-    a: Source,
-    b: Source | None = None,
+    a: CacheLike,
+    b: CacheLike | None = None,
     *,
     tolerance: float | None = None,
     tokens: Sequence[int] | None = None,
@@ -122,7 +122,7 @@ def diff_caches(
     return diff
 
 
-def _fresh(source: Source, text: Text, model: Model | None) -> TokenCache:
+def _fresh(source: CacheLike, text: CacheText, model: Model | None) -> TokenCache:
     if isinstance(source, TokenCache):
         fresh = TokenCache(source.model, source.policy, 0, source.prompt_length)
     elif model is not None and text.tokens:
@@ -134,9 +134,9 @@ def _fresh(source: Source, text: Text, model: Model | None) -> TokenCache:
     return fresh
 
 
-def _tolerance(readings: Sequence[Reading], models: Sequence[Model]) -> float:
+def _tolerance(inspected: Sequence[InspectedLayer], models: Sequence[Model]) -> float:
     """What the models' rounding explains, or else the coarsest format that a layer is kept in."""
-    held = [reading.contents for reading in readings]
+    held = [each.contents for each in inspected]
     arrays = [array for c in held for array in (c.keys, *c.state) if array is not None]
     dtypes = {mx.float32, *(a.dtype for a in arrays if mx.issubdtype(a.dtype, mx.floating))}
     # Rounding can tip a number into the next bin, so allow two bins. Later layers amplify that
@@ -171,16 +171,16 @@ def _reason(part: str, error: float) -> str:
     return f"relative error {error:.2g} in {part}"
 
 
-def _cells(reading: Reading, heads: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _cells(layer: InspectedLayer, heads: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each used slot of each head: position * heads + head, its flat index, if it is live."""
-    shape = (heads, reading.contents.positions.shape[-1])
-    positions = np.broadcast_to(reading.contents.positions, shape).astype(np.int64)
+    shape = (heads, layer.contents.positions.shape[-1])
+    positions = np.broadcast_to(layer.contents.positions, shape).astype(np.int64)
     used = np.flatnonzero(positions >= 0)
     names = positions * heads + np.arange(heads)[:, None]
-    return names.flat[used], used, np.broadcast_to(reading.live, shape).flat[used]
+    return names.flat[used], used, np.broadcast_to(layer.live, shape).flat[used]
 
 
-def _in_attention(a: Reading, b: Reading, diff: CacheDiff) -> Iterator[Difference]:
+def _in_attention(a: InspectedLayer, b: InspectedLayer, diff: CacheDiff) -> Iterator[Difference]:
     def at(cell: int, part: str, reason: str, count: int, error: float = math.nan) -> Difference:
         position, head = divmod(int(cell), heads)
         return Difference(a.label, part, head, position, diff.text[position], reason, count, error)
@@ -219,17 +219,17 @@ def _in_attention(a: Reading, b: Reading, diff: CacheDiff) -> Iterator[Differenc
     diff.errors[a.label] = worst
 
 
-def _in_state(a: Reading, b: Reading, diff: CacheDiff) -> Iterator[Difference]:
+def _in_state(a: InspectedLayer, b: InspectedLayer, diff: CacheDiff) -> Iterator[Difference]:
     shapes = [[state.shape for state in layer.contents.state] for layer in (a, b)]
     if shapes[0] != shapes[1]:
         reason = f"state shapes are {shapes[0]} and {shapes[1]}"
         yield Difference(a.label, "state", None, None, None, reason)
         return
-    for index, (x, y) in enumerate(zip(a.contents.state, b.contents.state, strict=True)):
-        errors, part = _errors(by_head(x), by_head(y)), f"state {index}"
+    for index, ((shape, x), (_, y)) in enumerate(zip(a.states(), b.states(), strict=True)):
+        errors, part = _errors(x, y), f"state {index}"
         diff.state_errors[a.label] = float(errors.max(initial=diff.state_errors.get(a.label, 0)))
         if len(wrong := np.flatnonzero(errors > diff.tolerance)):
-            head, error = int(wrong[0]) if x.ndim == 4 else None, float(errors[wrong[0]])
+            head, error = int(wrong[0]) if len(shape) == 4 else None, float(errors[wrong[0]])
             yield Difference(
                 a.label, part, head, None, None, _reason(part, error), len(wrong), error
             )

@@ -1,6 +1,6 @@
 """One way in for the inspectors: a Context or a bare cache list, read layer by layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,11 +14,11 @@ from workbench.caching.stepping import TokenCache
 from workbench.errors import WorkbenchError
 from workbench.models.model import Model
 
-Source = TokenCache | Sequence[Layer]
+CacheLike = TokenCache | Sequence[Layer]
 
 
 @dataclass(frozen=True)
-class Text:
+class CacheText:
     """The tokens behind a cache, as far as they are known."""
 
     tokens: Sequence[int] = ()
@@ -30,18 +30,24 @@ class Text:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One layer, with what it will go on holding."""
+class InspectedLayer:
+    """One layer's contents, and how much of them it keeps. It refers to the cache's arrays."""
 
     label: str
     contents: Contents
     capacity: float  # Tokens held while decoding, at most. NaN where that cannot be known.
     live: np.ndarray  # Shaped like contents.positions: the slots that the next token reads.
 
+    def states(self) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+        """Each state array's shape, and it as [heads, numbers]. Only 4-D ones have heads."""
+        for state in self.contents.state:
+            heads = state.shape[1] if state.ndim == 4 else 1
+            yield state.shape, floats(state).reshape(heads, state.size // max(heads, 1))
+
 
 def read(
-    source: Source, tokens: Sequence[int] | None = None, model: Model | None = None
-) -> tuple[list[Reading], Text]:
+    source: CacheLike, tokens: Sequence[int] | None = None, model: Model | None = None
+) -> tuple[list[InspectedLayer], CacheText]:
     """The layers of `source` and its text. A bare list needs `tokens` and `model` for labels."""
     cache: Any = source
     if isinstance(source, TokenCache):
@@ -56,7 +62,8 @@ def read(
     ids = [] if tokens is None else model.check_tokens(tokens) if model else list(map(int, tokens))
     name = model.vocabulary.label if model and model.vocabulary else str
     policy = source.policy_name if isinstance(source, TokenCache) else None
-    return [_reading(*leaf) for leaf in layers], Text(ids, [name(token) for token in ids], policy)
+    text = CacheText(ids, [name(token) for token in ids], policy)
+    return [_inspected(*leaf) for leaf in layers], text
 
 
 def floats(array: mx.array) -> np.ndarray:
@@ -64,13 +71,7 @@ def floats(array: mx.array) -> np.ndarray:
     return np.asarray(array.astype(mx.float32))
 
 
-def by_head(state: mx.array) -> np.ndarray:
-    """Recurrent state as [heads, numbers]. Only [1, heads, rows, columns] has heads."""
-    heads = state.shape[1] if state.ndim == 4 else 1
-    return floats(state).reshape(heads, state.size // max(heads, 1))
-
-
-def _reading(label: str, layer: Layer) -> Reading:
+def _inspected(label: str, layer: Layer) -> InspectedLayer:
     kind = nearest_kind(layer)
     is_known = kind is not UNKNOWN or hasattr(layer, "left_padding")
     if is_known and any(array.shape[:1] > (1,) for array in arrays_in(layer)):
@@ -78,4 +79,4 @@ def _reading(label: str, layer: Layer) -> Reading:
     held = kind.contents(layer)
     if kind is not kind_of(layer):
         held = replace(held, kind=type(layer).__name__, can_trim=False)
-    return Reading(label, held, kind.capacity(layer), kind.live(layer, held.positions))
+    return InspectedLayer(label, held, kind.capacity(layer), kind.live(layer, held.positions))

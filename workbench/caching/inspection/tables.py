@@ -6,21 +6,19 @@ plain DataFrame.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import mlx.core as mx
 import numpy as np
 import pandas as pd
 
-from workbench.caching.inspection.sources import Reading, Source, Text, by_head, floats, read
+from workbench.caching.inspection.sources import CacheLike, CacheText, InspectedLayer, floats, read
 from workbench.display import Shown
 from workbench.errors import WorkbenchError, one_of, whole_number
-
-if TYPE_CHECKING:
-    from workbench.models.model import Model
+from workbench.models.model import Model
 
 LayerNames = int | str | Iterable[int | str] | None
-R = TypeVar("R", bound="_Report")
+R = TypeVar("R", bound="_SurveyTable")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,37 +35,37 @@ class Survey:
     attention: np.ndarray | None = None  # [heads, slots, 2]: newest and summed.
 
 
-class _Report(Shown, pd.DataFrame):
+class _SurveyTable(Shown, pd.DataFrame):
     _metadata: ClassVar[list[str]] = ["surveys", "text"]
     surveys: list[Survey]
-    text: Text
+    text: CacheText
 
     def to_frame(self) -> pd.DataFrame:
         """The same rows, shown as a plain table."""
         return pd.DataFrame(self)
 
 
-class SlotTable(_Report):
+class SlotTable(_SurveyTable):
     """A row for each used slot: layer, head (missing where all agree), slot, position, token."""
 
 
-class NormTable(_Report):
+class NormTable(_SurveyTable):
     """A row for each layer, head and held position: token, key_norm, value_norm."""
 
 
-class AttentionTable(_Report):
+class AttentionTable(_SurveyTable):
     """A row for each layer, head and kept position: token, attention, summed_attention."""
 
 
-class StateTable(_Report):
+class StateTable(_SurveyTable):
     """A row for each recurrent layer, state array and head: shape, norm."""
 
 
-class MemoryTable(_Report):
+class MemoryTable(_SurveyTable):
     """Bytes in use at each context length, for each kind of layer and in total."""
 
 
-class CacheTable(_Report):
+class CacheTable(_SurveyTable):
     """A row for each layer: kind, offset, tokens, used_bytes, allocated_bytes, dtype, can_trim."""
 
     def slots(self, layers: LayerNames = None) -> SlotTable:
@@ -170,45 +168,44 @@ class CacheTable(_Report):
 
 
 def inspect_cache(
-    source: Source, *, tokens: Sequence[int] | None = None, model: "Model | None" = None
+    source: CacheLike, *, tokens: Sequence[int] | None = None, model: Model | None = None
 ) -> CacheTable:
     """The layers of a Context or of a bare mlx-lm cache list.
 
     The table leads on to `.slots()`, `.norms()`, `.attention()`, `.state_norms()` and `.memory()`.
     A bare list does not know its text: pass `tokens`, and `model` to spell them.
     """
-    readings, text = read(source, tokens, model)
-    layers = [reading.contents for reading in readings]
-    surveys = [_survey(reading) for reading in readings]
-    counts = [
-        None if layer.keys is None and layer.offset != 0 else (survey.positions[0] >= 0).sum()
-        for layer, survey in zip(layers, surveys, strict=True)
-    ]
-    table = CacheTable(
-        {
-            "layer": [reading.label for reading in readings],
-            "kind": [layer.kind for layer in layers],
-            "offset": pd.array([layer.offset for layer in layers], "Int64"),
-            "tokens": pd.array(counts, "Int64"),
-            "used_bytes": [layer.used_bytes for layer in layers],
-            "allocated_bytes": [layer.allocated_bytes for layer in layers],
-            "dtype": [layer.dtype for layer in layers],
-            "can_trim": [bool(layer.can_trim) for layer in layers],
-        }
-    )
-    table.surveys, table.text = surveys, text
+    layers, text = read(source, tokens, model)
+    rows = pd.DataFrame(map(_summary, layers))
+    table = CacheTable(rows.astype({"offset": "Int64", "tokens": "Int64"}))
+    table.surveys, table.text = list(map(_survey, layers)), text
     return table
 
 
-def _survey(reading: Reading) -> Survey:
-    layer = reading.contents
-    positions = np.atleast_2d(layer.positions)
+def _summary(layer: InspectedLayer) -> dict[str, object]:
+    held = layer.contents
+    has_slots = held.keys is not None or held.offset == 0
+    return {
+        "layer": layer.label,
+        "kind": held.kind,
+        "offset": held.offset,
+        "tokens": (np.atleast_2d(held.positions)[0] >= 0).sum() if has_slots else None,
+        "used_bytes": held.used_bytes,
+        "allocated_bytes": held.allocated_bytes,
+        "dtype": held.dtype,
+        "can_trim": bool(held.can_trim),
+    }
+
+
+def _survey(layer: InspectedLayer) -> Survey:
+    held = layer.contents
+    positions = np.atleast_2d(held.positions)
     if (positions == positions[0]).all():
         positions = positions[:1]
-    states = [(tuple(state.shape), _lengths(by_head(state))) for state in layer.state]
-    norms = _norms(layer.keys), _norms(layer.values)
-    live = np.atleast_2d(reading.live)[: len(positions)]
-    return Survey(reading.label, positions, live, *norms, states, reading.capacity, layer.attention)
+    states = [(shape, _lengths(heads)) for shape, heads in layer.states()]
+    norms = _norms(held.keys), _norms(held.values)
+    live = np.atleast_2d(layer.live)[: len(positions)]
+    return Survey(layer.label, positions, live, *norms, states, layer.capacity, held.attention)
 
 
 def _norms(vectors: mx.array | None) -> np.ndarray:

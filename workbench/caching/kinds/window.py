@@ -123,7 +123,7 @@ class Window(AttentionKind):
 
 
 def _masks_asked_of_rings(model: Model) -> dict[int, int]:
-    """The widest mask by ring size, since a module asks one ring for the mask of all like it."""
+    """The widest mask asked for, by ring size: one ring's mask serves all layers of its size."""
     cache, widest = model.make_cache(), dict[int, int]()
 
     def make_mask(size: int, length: int, window_size: int | None = None, **options: Any) -> Any:

@@ -26,7 +26,7 @@ class LossyKVCache(SlotCache):
 
     def __init__(self, policy: Any, layer: int) -> None:
         super().__init__()
-        if not policy.by_rule:  # Beside a rule, these only name tokens that it may not drop.
+        if not policy.by_rule:  # Under a rule, they only protect tokens from it.
             self.window, self.sinks = policy.window, policy.sinks
         self.policy, self.layer = policy, layer
         self.dims, self.dtype = (0, 0), "float32"
@@ -39,7 +39,10 @@ class LossyKVCache(SlotCache):
         )
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
-        """For layers that share these keys. They may take the count of keys for the position."""
+        """For layers that share these keys.
+
+        Refused under eviction, as some take the number of keys for the current position.
+        """
         return self.keys if self.policy.evicts else self.decoded()
 
     def codecs(self) -> tuple[Codec, Codec]:
@@ -49,7 +52,7 @@ class LossyKVCache(SlotCache):
     def decoded(self) -> tuple[mx.array, mx.array]:
         """Keys and values as attention sees them."""
         (key_codec, value_codec), dtype = self.codecs(), getattr(mx, self.dtype)
-        # Spare slots too: Metal can reuse a freed buffer only if the size repeats.
+        # Decode the spare slots too: Metal can reuse a freed buffer only if the size repeats.
         keys = key_codec.decode(self.parts[: key_codec.parts], dtype)
         values = value_codec.decode(self.parts[key_codec.parts :], dtype)
         return self.in_use(keys), self.in_use(values)
@@ -83,7 +86,7 @@ class LossyKVCache(SlotCache):
         if self.policy.evicts_in_pass and not (stays := self.stays()).all():
             self.compact(stays, spare=1)
         fetched = self.decoded()
-        if self.window:  # A chunk's earlier tokens needed more than its last one does.
+        if self.window:  # Only after fetching: a chunk's first tokens see further back.
             self.drop_waste()
         return fetched
 
@@ -109,7 +112,7 @@ class LossyKVCache(SlotCache):
             self.positions = self.positions.repeat(new[0].shape[1], axis=1)
 
     def stays(self) -> np.ndarray:
-        """The rule's answer, shaped like `positions`."""
+        """Which slots the rule keeps: booleans shaped like `positions`."""
         policy, positions, frozen = self.policy, self.positions, copy.copy(self)
         newest = self.lengths[:, None, None] - 1
         recent = max(policy.window, policy.evicts_in_pass)  # A token must have a key to attend to.

@@ -17,7 +17,7 @@ from workbench.caching.lossy.layer import Lossy, LossyKVCache
 from workbench.caching.slots import SlotCache, compacted
 from workbench.models.tapped_pass import AttentionCall
 
-_QUERIES = 32  # Whose weights are held at once.
+_QUERIES = 32  # Queries whose attention weights are in memory at once.
 
 
 class ScoredKVCache(LossyKVCache):
@@ -30,7 +30,7 @@ class ScoredKVCache(LossyKVCache):
         self.scores = _unobserved(self.positions)
 
     def quantization(self, key_dim: int, value_dim: int) -> Sequence[tuple[int, int] | None] | None:
-        return super().quantization(key_dim, value_dim)  # The kernels ask each class itself.
+        return super().quantization(key_dim, value_dim)  # The kernels ignore an inherited one.
 
     def store(self, new: Sequence[Any]) -> None:
         size, scores = self.size(), self.scores
@@ -39,7 +39,7 @@ class ScoredKVCache(LossyKVCache):
         self.scores[:, :, :size] = scores
 
     def can_trim(self, row: int, length: int) -> bool:
-        # Only tokens that are all still here, and whose queries left no mark on the scores.
+        # The dropped tokens must all be held still, and their attention must not have been summed.
         unobserved = (self.positions[row, 0] >= length) & np.isnan(self.scores[row, 0, :, 0])
         return np.count_nonzero(unobserved) >= self.lengths[row] - length
 
@@ -98,7 +98,7 @@ KINDS[ScoredKVCache] = Scored()
 
 
 def recast(layer: Layer, empty: Layer) -> Layer:
-    """`layer`, which has evicted nothing, as one like `empty` that stores the same numbers."""
+    """Move what `layer` holds into the class and policy of `empty`. It has evicted nothing yet."""
     if ScoredKVCache not in (type(layer), type(empty)):
         return layer
     if type(layer) is type(empty):

@@ -8,7 +8,7 @@ from workbench.errors import one_of
 
 
 class Usage(NamedTuple):
-    """What a policy may know of an entry. Times count lookups and stores, not seconds."""
+    """What an eviction order may know of an entry. Times count lookups and stores, not seconds."""
 
     last_used: int
     created: int
@@ -45,9 +45,9 @@ def cost(entry: Usage) -> float:
     return math.log2(worth) + entry.last_used / HALF_LIFE
 
 
-POLICIES: dict[str, Eviction] = {"lru": lru, "lfu": lfu, "fifo": fifo, "cost": cost}
+EVICTIONS: dict[str, Eviction] = {"lru": lru, "lfu": lfu, "fifo": fifo, "cost": cost}
 
 
 def as_eviction(policy: str | Eviction) -> Eviction:
     """The policy of that name, or the user's own function."""
-    return policy if callable(policy) else POLICIES[one_of("eviction policy", policy, POLICIES)]
+    return policy if callable(policy) else EVICTIONS[one_of("eviction policy", policy, EVICTIONS)]

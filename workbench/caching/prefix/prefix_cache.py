@@ -12,9 +12,9 @@ from workbench.caching.context import Context
 from workbench.caching.kinds import kind_of, layers_of, layout_of, nested_like
 from workbench.caching.lossy.policy import reading_of
 from workbench.caching.prefix.eviction import Eviction, as_eviction
-from workbench.caching.prefix.radix import EXCERPT, Owner, RadixNode, Tokens, descend
-from workbench.caching.prefix.reuse import LogEntry, NodeRecord, Reuse
-from workbench.caching.prefix.store import Key, PrefixStore
+from workbench.caching.prefix.radix import EXCERPT, NodeRecord, Owner, RadixNode, TokenIds, descend
+from workbench.caching.prefix.reuse import Reuse
+from workbench.caching.prefix.store import LogEntry, PrefixStore, TreeKey
 from workbench.errors import WorkbenchError, whole_number
 from workbench.models.model import Model, check_model
 
@@ -35,7 +35,7 @@ class PrefixCache:
     def __init__(self, max_bytes: int = 2**30, eviction: str | Eviction = "lru") -> None:
         self._store = PrefixStore(_byte_count(max_bytes), as_eviction(eviction))
         self._lock = threading.RLock()
-        self._disturbed = False
+        self._interrupted = False
 
     def __repr__(self) -> str:
         return f"<PrefixCache holding {self.nbytes:,} of {self.max_bytes:,} bytes>"
@@ -76,7 +76,8 @@ class PrefixCache:
 
         Give the context the rest. It holds every token only if it knows their logits too.
         A policy that acts after the prompt does so at `prompt_length`, by default after all of
-        `tokens`. What it kept is served to that very prompt alone, and others start from a reading.
+        `tokens`. What it kept is served only to that prompt. Others start from a cache stored
+        before any eviction.
         """
         check_model(model)
         prompt = tuple(model.check_tokens(tokens))
@@ -91,12 +92,12 @@ class PrefixCache:
             return reader.fork_under(context.policy, length), reuse
         return context, self._resume(context, prompt, len(prompt))
 
-    def _holds(self, context: Context, prompt: Tokens) -> bool:
+    def _holds(self, context: Context, prompt: TokenIds) -> bool:
         with self._locked() as store:
             root = store.roots.get(_key_of(context))
             return root is not None and descend(root, prompt)[1] == context.prompt_length
 
-    def _resume(self, context: Context, prompt: Tokens, most: int) -> Reuse:
+    def _resume(self, context: Context, prompt: TokenIds, most: int) -> Reuse:
         """Give the empty `context` up to `most` tokens of `prompt`."""
         key = _key_of(context)
         with self._locked() as store:
@@ -136,7 +137,7 @@ class PrefixCache:
             raise WorkbenchError(f"store takes a wb.Context, not {context!r:.60}.")
         if not len(context) or context.outdated:  # No model would compute that state again.
             return
-        if len(context) < (context.prompt_length or math.inf):  # No rule has acted after it.
+        if len(context) < (context.prompt_length or math.inf):  # Its prompt has not ended yet.
             reading = reading_of(context.policy)
             context = context if reading is context.policy else context.fork_under(reading)
         layers, owner = layers_of(context.cache), _owner_of(context)
@@ -185,11 +186,11 @@ class PrefixCache:
     def _locked(self) -> Iterator[PrefixStore]:
         """The store, for this thread alone, reindexed if an interrupt cut its last use short."""
         with self._lock:
-            if self._disturbed:
+            if self._interrupted:
                 self._store.reindex()
-            self._disturbed = True
+            self._interrupted = True
             yield self._store
-            self._disturbed = False
+            self._interrupted = False
 
 
 def _byte_count(value: object) -> int:
@@ -197,7 +198,7 @@ def _byte_count(value: object) -> int:
     return whole_number("max_bytes", int(value) if is_whole_float else value)  # type: ignore[call-overload]
 
 
-def _key_of(context: Context) -> Key:
+def _key_of(context: Context) -> TreeKey:
     layout = layout_of(context.cache), context.prompt_length
     return context.model.fingerprint, context.policy_name, layout
 
@@ -235,14 +236,14 @@ def _best_start(
     return start, checkpoint, below[1:] if checkpoint is below[-1].checkpoint else []
 
 
-def _no_tree(store: PrefixStore, key: Key) -> str:
+def _no_tree(store: PrefixStore, key: TreeKey) -> str:
     held = [other for other, root in store.roots.items() if root.children]
     if any(model == key[0] and policy != key[1] for model, policy, _ in held):
         return "other_policy"
     return "other_model" if held else "empty"
 
 
-def _explain(end: RadixNode, prompt: Tokens, reused: int, reason: str | None) -> Reuse:
+def _explain(end: RadixNode, prompt: TokenIds, reused: int, reason: str | None) -> Reuse:
     """The account of a lookup that matched up to the end of `end`."""
     matched, text = end.stop, end.owner.text
     rest = prompt[matched : matched + EXCERPT]
@@ -252,5 +253,5 @@ def _explain(end: RadixNode, prompt: Tokens, reused: int, reason: str | None) ->
     if reason != "diverged":
         return Reuse(reused, len(prompt), matched, reason)
     before = prompt[max(0, matched - EXCERPT) : matched]
-    parting = text(before)[-_QUOTED:], text(end.sequel())[:_QUOTED], text(rest)[:_QUOTED]
+    parting = text(before)[-_QUOTED:], text(end.continuation())[:_QUOTED], text(rest)[:_QUOTED]
     return Reuse(reused, len(prompt), matched, reason, *parting)

@@ -17,15 +17,15 @@ from workbench.caching.overlap import shared_length
 from workbench.caching.prefix.eviction import Usage
 from workbench.sampling.vocabulary import Vocabulary
 
-Tokens = tuple[int, ...]
+TokenIds = tuple[int, ...]
 
 EXCERPT = 24  # Tokens quoted in a report.
-_MAX_GHOSTS = 64
+_MAX_LOSSES = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Owner:
-    """Whose tree it is, without holding on to the model."""
+    """The model and policy that a tree belongs to, with no reference to the model itself."""
 
     model: str
     policy: str | None
@@ -38,19 +38,38 @@ class Owner:
         return self.vocabulary.decode(tokens)
 
 
+@dataclass(frozen=True)
+class NodeRecord:
+    """A run of tokens in the tree, at positions `start` to `stop`."""
+
+    id: int
+    parent: int | None
+    model: str
+    policy: str | None
+    start: int
+    stop: int
+    tokens: tuple[int, ...]
+    text: str
+    checkpoint: bool  # Whether one is kept at `stop`.
+    nbytes: int  # With the checkpoint.
+    checkpoint_bytes: int
+    hits: int
+    last_used: int
+
+
 @dataclass(eq=False, repr=False)
 class RadixNode:
     owner: Owner
     start: int = 0
-    tokens: Tokens = ()
+    tokens: TokenIds = ()
     spans: Sequence[Any] = ()  # For each layer; None for one that is not held by position.
     checkpoint: Checkpoint | None = None
     created: int = 0
     last_used: int = 0
     hits: int = 0
-    ticket: int = -1  # Of its latest entry in the eviction heap.
+    heap_serial: int = -1  # Of its latest entry in the eviction heap.
     children: dict[int, "RadixNode"] = field(default_factory=dict)  # By first token.
-    ghosts: dict[Tokens, str] = field(default_factory=dict)  # How lost runs began, and why lost.
+    losses: dict[TokenIds, str] = field(default_factory=dict)  # Reasons, by a lost run's start.
 
     def __post_init__(self) -> None:
         self.span_bytes = bytes_in(self.spans)
@@ -80,7 +99,7 @@ class RadixNode:
         return attached and not self.children
 
     def dependents(self, spare: "RadixNode | None" = None) -> list["RadixNode"]:
-        """This leaf, after the nodes above it that nothing could resume from without it."""
+        """This leaf and the ancestors that cannot be resumed from without it, top first."""
         chain = [self]
         while not self.owner.by_position:
             above = chain[-1].parent
@@ -109,7 +128,7 @@ class RadixNode:
             [[cut_span(span, *part) for span in self.spans] for part in ((0, cut), (cut, size))]
         )
         upper = replace(
-            self, tokens=self.tokens[:cut], spans=head, checkpoint=None, children={}, ghosts={}
+            self, tokens=self.tokens[:cut], spans=head, checkpoint=None, children={}, losses={}
         )
         lower = replace(self, start=position, tokens=self.tokens[cut:], spans=tail)
         upper.attach(lower)
@@ -123,18 +142,18 @@ class RadixNode:
         """Free a node that has left the tree. The eviction heap may still refer to it."""
         self.spans, self.checkpoint, self.parent = (), None, None
 
-    def remember_loss(self, tokens: Tokens, reason: str) -> None:
+    def remember_loss(self, tokens: TokenIds, reason: str) -> None:
         """Note that a run which followed this node is gone, to explain a later miss."""
-        self.ghosts[tokens[:EXCERPT]] = reason
-        if len(self.ghosts) > _MAX_GHOSTS:
-            del self.ghosts[next(iter(self.ghosts))]
+        self.losses[tokens[:EXCERPT]] = reason
+        if len(self.losses) > _MAX_LOSSES:
+            del self.losses[next(iter(self.losses))]
 
-    def loss_of(self, tokens: Tokens) -> str | None:
+    def loss_of(self, tokens: TokenIds) -> str | None:
         """Why a run that began like `tokens` is gone, if there was one."""
-        shared = ((why, shared_length(run, tokens), run) for run, why in self.ghosts.items())
+        shared = ((why, shared_length(run, tokens), run) for run, why in self.losses.items())
         return next((why for why, n, run in shared if n == min(len(run), len(tokens))), None)
 
-    def sequel(self) -> Tokens:
+    def continuation(self) -> TokenIds:
         """How the newest of the runs that follow it begins."""
         node = self
         tokens: list[int] = []
@@ -144,7 +163,7 @@ class RadixNode:
         return tuple(tokens[:EXCERPT])
 
     def walk(self) -> Iterator["RadixNode"]:
-        """Everything below it, depth first, with parent links put right."""
+        """Everything below it, depth first. Parent links are repaired on the way."""
         stack = [self]
         while stack:
             node = stack.pop()
@@ -155,7 +174,7 @@ class RadixNode:
                 yield node
 
 
-def descend(root: RadixNode, tokens: Tokens) -> tuple[list[RadixNode], int]:
+def descend(root: RadixNode, tokens: TokenIds) -> tuple[list[RadixNode], int]:
     """The path from `root` that follows `tokens`, and how many it matches.
 
     The match may end inside the path's last node.

@@ -1,4 +1,4 @@
-"""What a prefix cache reports: one lookup, one line of its log, one node of its tree."""
+"""The account of one lookup in a prefix cache."""
 
 from dataclasses import dataclass
 
@@ -55,35 +55,3 @@ class Reuse(Shown):
             return summary
         place = f"After {self.before!r}" if self.before else "At the start"
         return f"{summary} {place}, the cache has {self.stored!r} and the prompt {self.new!r}."
-
-
-@dataclass(frozen=True)
-class LogEntry:
-    """A line of the log. `kind` is "hit", "miss", "store", "evict" or "refuse"."""
-
-    request: int  # The cache's clock, which counts lookups and stores.
-    kind: str
-    tokens: int  # Reused, added, dropped or left out.
-    nbytes: int  # Added, freed or left out.
-    text: str  # How the tokens in question begin; for a lookup, those still to be processed.
-    detail: str = ""
-    prompt_length: int = 0  # Of a lookup.
-
-
-@dataclass(frozen=True)
-class NodeRecord:
-    """A run of tokens in the tree, at positions `start` to `stop`."""
-
-    id: int
-    parent: int | None
-    model: str
-    policy: str | None
-    start: int
-    stop: int
-    tokens: tuple[int, ...]
-    text: str
-    checkpoint: bool  # Whether one is kept at `stop`.
-    nbytes: int  # With the checkpoint.
-    checkpoint_bytes: int
-    hits: int
-    last_used: int

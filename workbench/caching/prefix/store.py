@@ -7,6 +7,7 @@ import heapq
 import itertools
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from workbench.caching.arrays import bytes_in, evaluated
@@ -14,21 +15,33 @@ from workbench.caching.checkpoints import Checkpoint, thinned
 from workbench.caching.kinds import kind_of
 from workbench.caching.layer import Layer
 from workbench.caching.prefix.eviction import Eviction
-from workbench.caching.prefix.radix import EXCERPT, RadixNode, Tokens, descend
-from workbench.caching.prefix.reuse import LogEntry
+from workbench.caching.prefix.radix import EXCERPT, RadixNode, TokenIds, descend
 
 LOG_LENGTH = 1000
 
-Key = tuple[Hashable, str | None, Hashable]  # The model, the cache policy, the cache's layout.
+TreeKey = tuple[Hashable, str | None, Hashable]  # The model, the cache policy, the cache's layout.
+
+
+@dataclass(frozen=True)
+class LogEntry:
+    """A line of the log. `kind` is "hit", "miss", "store", "evict" or "refuse"."""
+
+    request: int  # The cache's clock, which counts lookups and stores.
+    kind: str
+    tokens: int  # Reused, added, dropped or left out.
+    nbytes: int  # Added, freed or left out.
+    text: str  # How the tokens in question begin; for a lookup, those still to be processed.
+    detail: str = ""
+    prompt_length: int = 0  # Of a lookup.
 
 
 class PrefixStore:
-    """A tree for each `Key`. The caller holds a lock."""
+    """A tree for each `TreeKey`. The caller holds a lock."""
 
     def __init__(self, max_bytes: int, priority: Eviction) -> None:
         self.max_bytes = max_bytes
         self.priority = priority
-        self.roots: dict[Key, RadixNode] = {}
+        self.roots: dict[TreeKey, RadixNode] = {}
         self.log: deque[LogEntry] = deque(maxlen=LOG_LENGTH)
         self.clock = 0
         self._serial = itertools.count()
@@ -42,19 +55,19 @@ class PrefixStore:
         """Derive the byte count and the eviction heap from the trees."""
         nodes = list(self.walk())
         self.nbytes = sum(node.nbytes for node in nodes)
-        # An entry counts only while it carries its node's latest ticket.
+        # Entries are never removed. One is stale unless it has its node's `heap_serial`.
         self._heap: list[tuple[Any, int, RadixNode]] = []
         self._heap_limit = 4 * len(nodes) + 64
         for node in nodes:
             self._enqueue(node)
 
     def note(
-        self, kind: str, node: RadixNode, tokens: Tokens, nbytes: int, detail: str = ""
+        self, kind: str, node: RadixNode, tokens: TokenIds, nbytes: int, detail: str = ""
     ) -> None:
         text = node.owner.text(tokens[:EXCERPT])
         self.log.append(LogEntry(self.clock, kind, len(tokens), nbytes, text, detail))
 
-    def path_to(self, root: RadixNode, tokens: Tokens) -> list[RadixNode]:
+    def path_to(self, root: RadixNode, tokens: TokenIds) -> list[RadixNode]:
         """The nodes from `root` that `tokens` match, split so that the last is matched whole."""
         path, matched = descend(root, tokens)
         if matched < path[-1].stop:
@@ -73,7 +86,7 @@ class PrefixStore:
     def insert(
         self,
         root: RadixNode,
-        tokens: Tokens,
+        tokens: TokenIds,
         layers: Sequence[Layer],
         offered: Sequence[Checkpoint],
     ) -> None:
@@ -87,7 +100,7 @@ class PrefixStore:
                 self._set_checkpoint(node, None)
         held = {node.stop for node in path if node.checkpoint}
         new = [kept[position] for position in sorted(kept.keys() - held)]
-        # Splitting replaces nodes, so it is done before any is kept hold of.
+        # Splitting replaces nodes, so split at every checkpoint and then find the path again.
         inner = [c for c in new if c.position <= matched]
         homes = [self.path_to(root, tokens[: c.position])[-1] for c in inner]
         path = self.path_to(root, tokens[:matched])
@@ -110,20 +123,20 @@ class PrefixStore:
     def evict_down_to(self, target: int, spare: RadixNode | None = None) -> None:
         """Drop leaves by priority. `spare` stays, and with it all that lies above it."""
         while self.nbytes > target:
-            _, ticket, node = heapq.heappop(self._heap)
-            if node.ticket == ticket and node.is_leaf and node is not spare:
+            _, serial, node = heapq.heappop(self._heap)
+            if node.heap_serial == serial and node.is_leaf and node is not spare:
                 self._evict(node, spare)
 
     def _plan(
-        self, path: list[RadixNode], tokens: Tokens, per_token: int, offered: Sequence[Checkpoint]
+        self, path: list[RadixNode], tokens: TokenIds, per_token: int, offered: Sequence[Checkpoint]
     ) -> tuple[int, dict[int, Checkpoint]]:
         """How many of the tokens to hold, and which checkpoints along them, by position."""
         matched, length = path[-1].stop, len(tokens)
         held = {node.stop: node.checkpoint for node in path if node.checkpoint}
         every = {checkpoint.position: checkpoint for checkpoint in offered} | held
-        # Other entries go on from these positions, and count on what is kept there.
+        # Other entries branch off at these positions, and need the checkpoints there.
         forks = {node.stop for node in path if len(node.children) > (node is not path[-1])}
-        # A checkpoint that has forgotten nothing yet can stand for any before it.
+        # A checkpoint that can be trimmed to any length makes the earlier ones redundant.
         whole = max((at for at, checkpoint in every.items() if checkpoint.reaches(0)), default=0)
         wanted = {at: every[at] for at in sorted(every) if at >= whole or at in forks}
         if length * per_token + sum(c.nbytes for c in wanted.values()) <= self.max_bytes:
@@ -146,11 +159,11 @@ class PrefixStore:
     def _grow(
         self,
         parent: RadixNode,
-        tokens: Tokens,
+        tokens: TokenIds,
         layers: Sequence[Layer],
         stops: dict[int, Checkpoint | None],
     ) -> list[RadixNode]:
-        """Hang a chain of new nodes under `parent`, attached last so that it comes whole."""
+        """Hang a chain of new nodes under `parent`, attached last in case of an interrupt."""
         chain, start, now = [], parent.stop, self.clock
         for stop, checkpoint in stops.items():
             spans = evaluated([kind_of(layer).span(layer, start, stop) for layer in layers])
@@ -169,8 +182,8 @@ class PrefixStore:
 
     def _enqueue(self, node: RadixNode) -> None:
         if node.is_leaf:
-            node.ticket = next(self._serial)
-            heapq.heappush(self._heap, (self.priority(node.usage()), node.ticket, node))
+            node.heap_serial = next(self._serial)
+            heapq.heappush(self._heap, (self.priority(node.usage()), node.heap_serial, node))
 
     def _evict(self, leaf: RadixNode, spare: RadixNode | None) -> None:
         chain = leaf.dependents(spare)

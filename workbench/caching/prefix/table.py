@@ -6,7 +6,8 @@ from typing import ClassVar
 
 import pandas as pd
 
-from workbench.caching.prefix.reuse import LogEntry, NodeRecord
+from workbench.caching.prefix.radix import NodeRecord
+from workbench.caching.prefix.store import LogEntry
 from workbench.display import Shown
 
 

@@ -99,7 +99,7 @@ class Hypothesis:
 
     def copy(self) -> Hypothesis:
         """The same text and score with noise of its own, so that it goes its own way."""
-        other = self._twin()
+        other = self._clone()
         other._seed = int(self.random.integers(2**53))
         return other
 
@@ -109,7 +109,7 @@ class Hypothesis:
         origin = "sampled" if token is None else "forced"
         last = prediction.raw.vocab_size - 1
         token = draw.token if token is None else whole_number("token", token, 0, last)
-        child = self._twin()
+        child = self._clone()
         child.run, child.prediction, child.source = self.run.fork(self._seed), None, prediction
         child.run.write(prediction.seen, draw, token, origin, prediction.seconds)
         child.score += float(self.logprob(token))
@@ -121,11 +121,11 @@ class Hypothesis:
 
     def at(self, step: int, index: int, prediction: Prediction | None) -> Hypothesis:
         """This hypothesis as number `index` of a new step."""
-        other = self._twin()
+        other = self._clone()
         other.step, other.index, other.prediction, other.source = step, index, prediction, None
         return other
 
-    def _twin(self) -> Hypothesis:
+    def _clone(self) -> Hypothesis:
         other = copy.copy(self)
         vars(other).pop("draw", None)
         return other

@@ -97,8 +97,8 @@ class _ParticleRule:
         step = max(map(len, particles))
         if step == 0:
             particles = [particles[0].copy() for _ in range(self.count)]
-        # Only the unfinished are resampled. One that has ended has paid for its EOS already, and
-        # would lose to others that have yet to.
+        # Only the unfinished are resampled. An ended particle's weight includes its EOS token's
+        # probability, so it would lose unfairly to the others.
         ended, live = [p for p in particles if p.done], [p for p in particles if not p.done]
         room = self.count - len(ended)
         if _ess([each.score for each in live]) < self.resample_below * room - 1e-9:

@@ -179,7 +179,7 @@ def _kept(returned: Any, step: int) -> list[Hypothesis]:
 
 
 def _successors(parents: list[tuple[Lane, list[list[Run]]]]) -> list[Lane]:
-    """A lane for each way on. Forks fill the rows of lanes that end, so the rest stay in place."""
+    """A lane for each continuation. Forks take the rows of lanes that end, so others stay put."""
     forks = [lane.fork(runs) for lane, ways in parents for runs in ways[1:]]
     lanes = []
     for lane, ways in parents:

@@ -12,7 +12,7 @@ from workbench.sampling.draw import State
 from workbench.traces.records import TakenBack
 
 MAX_DEAD_ENDS = 1000
-_ONE_BY_ONE = 32  # Tokens tried at a step before all that hold a phrase are ruled out at once.
+_ONE_BY_ONE = 32  # Dead tokens at a step, after which all that contain a phrase are barred.
 
 
 @dataclass(eq=False)
@@ -20,7 +20,7 @@ class Place:
     """A step that the run may come back to, and what has been learned there."""
 
     scan: Scan  # Of the text before it.
-    safe: int  # Steps that no phrase through this text can take back.
+    safe: int  # How many leading steps can no longer be taken back from here.
     state: State | None = None  # The sampler's.
     token: int = -1  # The latest that was written here.
     began: set[int] = field(default_factory=set)  # Tokens that began a phrase.
@@ -72,7 +72,7 @@ class Ban:
         return False
 
     def barred(self, allowed: Callable[[], Candidates]) -> list[int] | None:
-        """The tokens not to draw next. If they are all that is `allowed`, go back a step: None."""
+        """The tokens not to draw next. None if no `allowed` one is left: it went back a step."""
         here = self.places[-1]
         for barred in (list(here.began | here.dead), list(here.dead)):
             if not barred or np.count_nonzero(allowed().positions(barred) >= 0) < len(allowed()):

@@ -11,7 +11,7 @@ from workbench.sampling.vocabulary import Vocabulary
 
 
 class Scan(NamedTuple):
-    """The end of a text, as far as it may yet become a phrase. It is a value."""
+    """The end of a text, as far as it may yet become a phrase."""
 
     steps: int = 0  # Tokens read.
     tail: str = ""  # The longest ending with which a phrase begins.

@@ -22,7 +22,7 @@ _OPEN_ARGUMENT = re.compile(r"<(parameter|param|\w*arg_value)\b(?!.*</\1>)", re.
 _ARGUMENT_QUOTES = ('<|"|>', "<escape>")
 
 
-def scan(text: str, needles: Collection[str], final: bool) -> tuple[str, str | None, str]:
+def split_at_first(text: str, needles: Collection[str], final: bool) -> tuple[str, str | None, str]:
     """Split around the needle that is complete soonest, the longest of those that end together.
 
     With no match, the last part is the tail that more text could turn into one.
@@ -148,7 +148,7 @@ class ReplyParser:
 
     def _thinking(self) -> Any:
         ends = self._message_ends or [self._format.think_end]
-        content, marker, _ = scan(self._unread, ends, self._final)
+        content, marker, _ = split_at_first(self._unread, ends, self._final)
         self._emit("thinking", content)
         if marker is None:
             return None
@@ -158,7 +158,7 @@ class ReplyParser:
         return self._between
 
     def _answer(self) -> Any:
-        content, marker, rest = scan(self._unread, self._answer_ends, self._final)
+        content, marker, rest = split_at_first(self._unread, self._answer_ends, self._final)
         self._emit("text", content)
         if marker is None:
             return None
@@ -189,7 +189,9 @@ class ReplyParser:
 
     def _call(self) -> Any:
         end = self._format.tool_end
-        content, marker, _ = scan(self._unread, [end] if end else self._message_ends, self._final)
+        content, marker, _ = split_at_first(
+            self._unread, [end] if end else self._message_ends, self._final
+        )
         self._emit("tool_call", content, ())
         self._body += content
         if marker is None and not self._final:

@@ -15,7 +15,7 @@ from itertools import accumulate
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.generation.text.replies import ReplyParser, ReplyPart, scan
+from workbench.generation.text.replies import ReplyParser, ReplyPart, split_at_first
 from workbench.models.text.chat_format import ChatFormat
 from workbench.sampling.constraints.grammar import is_grammar, preambles_of
 from workbench.sampling.stage import Stage
@@ -37,9 +37,9 @@ class StopFilter:
             return ""
         if not self._stops:
             return text
-        passed, match, rest = scan(self._held + text, self._stops, final)
+        passed, match, rest = split_at_first(self._held + text, self._stops, final)
         while match and not may_stop:  # A later match may overlap this one.
-            more, following, rest = scan(match[1:] + rest, self._stops, final)
+            more, following, rest = split_at_first(match[1:] + rest, self._stops, final)
             passed, match = passed + match[0] + more, following
         self.match, self._held = match, rest
         return passed

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.caching.inspection.sources import Text
+from workbench.caching.inspection.sources import CacheText
 from workbench.caching.inspection.tables import CacheTable, MemoryTable, SlotTable, Survey
 from workbench.views import theme
 from workbench.views.theme import Html, tag
@@ -71,7 +71,7 @@ def layers_table(cache: CacheTable) -> Html:
     return tag("div", table, key, cls="wb-layers")
 
 
-def _layer_row(row: Any, surveys: Sequence[Survey], text: Text) -> list[object]:
+def _layer_row(row: Any, surveys: Sequence[Survey], text: CacheText) -> list[object]:
     survey, colour = surveys[0], _COLOURS.get(row.kind, theme.GREY)
     if survey.states:
         shapes = ", ".join("×".join(map(str, shape[1:] or shape)) for shape, _ in survey.states)
@@ -141,7 +141,7 @@ def _layer_names(labels: Sequence[str]) -> Html:
     return tag("span", short, title=", ".join(labels))
 
 
-def _strip(survey: Survey, head: int, text: Text, colour: str, cells: int = _CELLS) -> Html:
+def _strip(survey: Survey, head: int, text: CacheText, colour: str, cells: int = _CELLS) -> Html:
     """The slots of one head: a cell for each token if they are few, else for each run."""
     positions, live = survey.positions[head], survey.live[head]
     used = positions >= 0
@@ -177,7 +177,7 @@ def _strip(survey: Survey, head: int, text: Text, colour: str, cells: int = _CEL
     return tag("div", *(run(*edge) for edge in runs[:_RUNS]), more, cls="wb-slots")
 
 
-def _excerpt(text: Text, first: int, last: int) -> str:
+def _excerpt(text: CacheText, first: int, last: int) -> str:
     labels = text.labels
     if last - first < 12:
         return "".join(labels[first : last + 1])

@@ -9,7 +9,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.image import imsave
 
 from workbench.caching.inspection.diff import CacheDiff
-from workbench.caching.inspection.sources import Text
+from workbench.caching.inspection.sources import CacheText
 from workbench.caching.inspection.tables import AttentionTable, NormTable, StateTable, Survey
 from workbench.views import shading, theme
 from workbench.views.caching.layers import CSS
@@ -138,7 +138,7 @@ def _severity(errors: np.ndarray, tolerance: float, length: int) -> np.ndarray:
     return np.pad(shades, (0, length - len(errors)), constant_values=np.nan)[None]
 
 
-def _map(by_layer: Mapping[str, np.ndarray], text: Text, colour: str = theme.ORANGE) -> Html:
+def _map(by_layer: Mapping[str, np.ndarray], text: CacheText, colour: str = theme.ORANGE) -> Html:
     """Layers of [heads, positions] values from -1 to 1 as one picture, with its labels."""
     values = np.concatenate(list(by_layer.values()))
     height, length = min(18, max(2, 280 // len(values))), values.shape[1]
@@ -170,7 +170,7 @@ def _map(by_layer: Mapping[str, np.ndarray], text: Text, colour: str = theme.ORA
     )
 
 
-def _label(text: Text, position: int, numbered: bool) -> str:
+def _label(text: CacheText, position: int, numbered: bool) -> str:
     token = text[position]
     if token is None:
         return str(position)
