@@ -64,7 +64,7 @@ def test_a_stopped_message_comes_back_and_a_change_of_budget_stays():
     driving.press(explorer, "Send")
     assert reached.wait(120)
     fill(explorer, "Budget, MB", "8.4")
-    explorer.do_in_tab("chat", "stop")
+    driving.send([c for c in driving.controls(explorer) if c["text"] == "Stop"][-1])
     released.set()
     explorer.wait()
     assert explorer.prefix_cache.max_bytes == 8_400_000

@@ -27,7 +27,7 @@ VIEWS = {
     "SpeculationReport": {"html": "generation.speculation:speculation_html"},
     "Probe": {"html": "probe:probe_html", "text": "probe:probe_text"},
     "Search": {"html": "generation.search:search_html"},
-    "Beams": {"html": "generation.search:beams_html"},
+    "Beams": {"html": "generation.search:search_html"},
     "Particles": {"html": "generation.search:particles_html"},
     "Forks": {"html": "experiments.forks:forks_html"},
     "SweepResults": {

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import anywidget
@@ -18,7 +19,7 @@ from workbench.widgets.worker import error_message
 _CSS = theme.CSS + theme.stylesheet("widgets/card.css")
 _DEAD = "This widget is no longer running. Run its cell to bring it back."
 
-# By cell id: the request that last ran the cell, and what to close when another does.
+# By cell id: the message id of the cell's last run, and the `close` of each widget that it made.
 _made: dict[str, tuple[str, list[weakref.WeakMethod]]] = {}
 
 
@@ -63,26 +64,26 @@ class Card(widgets.VBox):
         self.children = [box("frame", sheet, _CardScript()), *parts]
         self.refresh()
 
-    def pane(self, name: str) -> Pane:
-        """A pane of the class `wb-name`, whose controls act on this card."""
-        return Pane(name, self.act)
+    def pane(self, name: str, owner: object = None) -> Pane:
+        """A pane of class `wb-name`. Its controls call `do_` methods of `owner` or this card."""
+        return Pane(name, partial(self.act, owner=owner))
 
-    def act(self, call: list[Any], values: list[Any]) -> None:
+    def act(self, call: list[Any], values: list[Any], owner: object = None) -> None:
         """Do what a control asks. If that is refused, say why and put the control back."""
         name, *arguments = call
-        # A click commits the box that it leaves, so it must not wipe that box's refusal.
+        # Clicking a button first submits the box that had focus. Keep that box's error on show.
         if values or not self._edit_failed:
             self.failure = None
         self._edit_failed = False
         try:
-            self.action(name)(*arguments, *values)
+            self.action(owner or self, name)(*arguments, *values)
         except Exception as error:
             self.failure, self._edit_failed = error_message(error), bool(values)
         self.refresh()
 
-    def action(self, name: str) -> Callable[..., object]:
+    def action(self, owner: object, name: str) -> Callable[..., object]:
         """What the call `name` runs."""
-        return getattr(self, f"do_{name}")
+        return getattr(owner, f"do_{name}")
 
     def fail(self, message: str) -> None:
         """Show the error of work in the background."""

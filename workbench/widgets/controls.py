@@ -1,6 +1,6 @@
 """Buttons and inputs as HTML, for a `Pane`.
 
-Each carries a call, such as `("fold", "top_k")`, which runs the card's `do_fold("top_k")`.
+Each carries a call, such as `("fold", "top_k")`, which runs its owner's `do_fold("top_k")`.
 An input adds its value as the last argument. Controls hold no state: the card draws them from
 what is in force, and only a user's own act sends anything back.
 """
@@ -12,21 +12,27 @@ from typing import Any
 
 from workbench.views.theme import Html, muted, printable, tag
 
-Call = tuple[Any, ...]
+PaneCall = tuple[Any, ...]
+PRIMARY = "wb-button wb-primary"
 MAX_UPLOAD = 4_000_000  # Bytes. Jupyter drops the connection at a message of 10 MiB.
 
 
-def calling(call: Call, help: str, enabled: bool = True) -> dict[str, Any]:
+def calling(call: PaneCall, help: str, enabled: bool = True) -> dict[str, Any]:
     """The attributes that make any button a control. A disabled one keeps the keyboard's focus."""
     disabled = None if enabled else "true"
     return {"data_call": json.dumps(call), "title": help, "aria_disabled": disabled}
 
 
 def button(
-    label: object, help: str, call: Call, cls: str = "wb-button", enabled: bool = True
+    label: object, help: str, call: PaneCall, cls: str = "wb-button", enabled: bool = True
 ) -> Html:
-    """A button. Its classes may add `wb-primary`, or be `wb-link` or `wb-tool`."""
+    """A button. `cls` may also be `PRIMARY`, `wb-link`, `wb-tool` or `wb-plain`."""
     return tag("button", label, cls=cls, **calling(call, help, enabled))
+
+
+def toolbar(*controls: object) -> Html:
+    """Controls in a line, which wraps."""
+    return tag("div", *controls, cls="wb-controls")
 
 
 def labelled(label: str, control: Html, cls: str = "") -> Html:
@@ -37,12 +43,12 @@ def labelled(label: str, control: Html, cls: str = "") -> Html:
 def text_box(
     name: str,
     help: str,
-    call: Call,
+    call: PaneCall,
     value: object,
     *,
     live: bool = True,
     lines: bool = False,
-    enter: Call | None = None,
+    enter: PaneCall | None = None,
     enabled: bool = True,
     hint: str | None = None,
 ) -> Html:
@@ -62,7 +68,11 @@ def text_box(
 
 
 def menu(
-    name: str, help: str, call: Call, options: Iterable[tuple[str, Any]], chosen: object = None
+    name: str,
+    help: str,
+    call: PaneCall,
+    options: Iterable[tuple[str, Any]],
+    chosen: object = None,
 ) -> Html:
     """A choice among (label, JSON value) pairs."""
     entries = (
@@ -72,7 +82,7 @@ def menu(
     return tag("select", *entries, **_input(name, help, call))
 
 
-def checkbox(name: str, help: str, call: Call, value: bool) -> Html:
+def checkbox(name: str, help: str, call: PaneCall, value: bool) -> Html:
     """A switch."""
     return tag("input", type="checkbox", checked=_flag(value), **_input(name, help, call))
 
@@ -80,7 +90,7 @@ def checkbox(name: str, help: str, call: Call, value: bool) -> Html:
 def slider(
     name: str,
     help: str,
-    call: Call,
+    call: PaneCall,
     value: float | None,
     steps: tuple[float, float, float],
     log: bool = False,
@@ -101,7 +111,7 @@ def slider(
     )
 
 
-def file_button(label: str, help: str, call: Call) -> Html:
+def file_button(label: str, help: str, call: PaneCall) -> Html:
     """A button that sends a file's name and size, and its bytes if it is within `MAX_UPLOAD`."""
     chooser = tag("input", type="file", data_limit=MAX_UPLOAD, **_input(label, help, call))
     return tag("label", label, chooser, cls="wb-button wb-upload", title=help)
@@ -112,7 +122,7 @@ def typed_integer(typed: str) -> int | str:
     return int(typed) if typed.strip().removeprefix("-").isdecimal() else typed
 
 
-def _input(name: str, help: str, call: Call, enabled: bool = True) -> dict[str, Any]:
+def _input(name: str, help: str, call: PaneCall, enabled: bool = True) -> dict[str, Any]:
     return calling(call, help) | {"aria_label": name, "disabled": _flag(not enabled)}
 
 

@@ -16,7 +16,7 @@ from workbench.views.experiments import sweep
 from workbench.views.rows import short_labels
 from workbench.views.theme import Html, tag
 from workbench.widgets.card import Card, close_on_rerun
-from workbench.widgets.controls import Call, button, calling, labelled, menu
+from workbench.widgets.controls import PaneCall, button, calling, labelled, menu, toolbar
 from workbench.widgets.tuner.tuner import Tuner
 from workbench.widgets.worker import Worker
 
@@ -52,8 +52,8 @@ class SweepExplorer(Card):
         self._x, self._y = [*self._axes, None, None][:2]
         self._baselines, self._baseline = results.groups(), 0
         self._divergences = results.divergences(dict(self._baselines[0].values))
-        self._prompts = list(results.plan.prompts.values())
-        self._titles = short_labels(list(map(_prompt_text, self._prompts)), 200)
+        self._prompts = list(map(_prompt_text, results.plan.prompts.values()))
+        self._titles = short_labels(self._prompts, 200)
         self._choices = self._filter_choices()
         self._filters: dict[str, int] = {}  # By column: a place among its choices.
         self._setting: dict[str, Any] = {}  # The chosen value of each axis that has been shown.
@@ -129,20 +129,16 @@ class SweepExplorer(Card):
         self._divergences = self.results.divergences(dict(self._baselines[place].values))
         self._baseline = place
 
-    def do_select(self, row: int, column: int) -> None:
-        self.select(row, column)
-
     def do_page(self, by: int) -> None:
         self._page += by
 
-    def do_open(self, row: int) -> None:
-        self.open_run(row)
+    do_select, do_open = select, open_run
 
     def _filter_choices(self) -> dict[str, list[tuple[str, Any]]]:
         """By column that `where` takes: the label and the value of each choice."""
         results = self.results
         used = {results.plan.prompt_index[run.key.prompt_id] for _, run in results.rows.values()}
-        labels = short_labels(list(map(_prompt_text, self._prompts)), 60)
+        labels = short_labels(self._prompts, 60)
         choices = {axis: [(level(v)[:60], v) for v in each] for axis, each in self._axes.items()}
         return choices | {"prompt_index": [(labels[index], index) for index in sorted(used)]}
 
@@ -161,7 +157,7 @@ class SweepExplorer(Card):
     def _menus_html(self) -> Html:
         results, axes = self.results, [(axis, axis) for axis in self._axes]
 
-        def named(label: str, help: str, call: Call, options: Any, chosen: object) -> Html:
+        def named(label: str, help: str, call: PaneCall, options: Any, chosen: object) -> Html:
             return labelled(label, menu(label, help, call, options, chosen))
 
         metrics = [(name, name) for name in results.metric_names]
@@ -181,7 +177,7 @@ class SweepExplorer(Card):
         help = "Texts are marked where they part from this"
         menus.append(named("Baseline", help, ("baseline",), baselines, self._baseline))
         head = theme.head("Sweep explorer", [*sweep.facts(results), f"{len(results):,} runs"])
-        return theme.join([head, tag("div", *menus, cls="wb-controls")])
+        return theme.join([head, toolbar(*menus)])
 
     def _panel_html(self) -> Html:
         pivot, self.selection = self._pivot, None

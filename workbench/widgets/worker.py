@@ -7,7 +7,6 @@ from collections.abc import Callable
 from workbench.errors import WorkbenchError
 from workbench.models.device import short_lived_thread
 
-Job = Callable[[threading.Event], object]
 _EXIT_SECONDS = 60  # A job looks at its event between passes, which are shorter than this.
 
 
@@ -20,7 +19,7 @@ class _Thread(threading.Thread):
     """A thread that gives back what MLX holds for it, and that Python waits for at exit."""
 
     def __init__(self, work: Callable[[], None], cancel: Callable[[], None]) -> None:
-        # Python would wait for any other kind of thread before asking it to stop.
+        # A daemon: Python joins other threads before `atexit` could cancel their jobs.
         super().__init__(target=work, name="workbench-worker", daemon=True)
         self.cancel = cancel
 
@@ -56,7 +55,7 @@ class Worker:
         self._on_error = on_error
         self._on_idle = on_idle
         self._lock = threading.Lock()
-        self._waiting: list[Job] = []
+        self._waiting: list[Callable[[threading.Event], object]] = []
         self._stop: threading.Event | None = None  # The running job's.
         self._thread: threading.Thread | None = None
 
@@ -66,7 +65,7 @@ class Worker:
         with self._lock:
             return self._stop is not None or bool(self._waiting)
 
-    def submit(self, job: Job, *, replace: bool = False) -> None:
+    def submit(self, job: Callable[[threading.Event], object], *, replace: bool = False) -> None:
         """Run `job` after the others, or with `replace` in place of them."""
         with self._lock:
             if replace:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
+from workbench.generation.search.beams import Beams
 from workbench.generation.search.particles import Particles, normalized
 from workbench.generation.search.reselection import Search
 from workbench.views import text, theme
@@ -18,7 +19,7 @@ _WIDTH, _LEFT, _ESS, _HEIGHT = 1000, 70, 60, 220
 _EXCERPT = 400
 
 
-def search_html(search: Search, title: str = "Search") -> Html:
+def search_html(search: Search) -> Html:
     """The texts with their scores, above a column of tokens for each step."""
     rows = []
     for place, (trace, score) in enumerate(zip(search[:MAX_ROWS], search.scores, strict=False)):
@@ -27,18 +28,13 @@ def search_html(search: Search, title: str = "Search") -> Html:
     cut = len(search.steps) > _STEPS or max(map(len, search.steps), default=0) > _RANKS
     colours = {"the first text": GREEN, "the others": BLUE, "dropped later": GREY}
     return theme.card(
-        title,
+        "Beam search" if isinstance(search, Beams) else "Search",
         theme.table(["", "text", "tokens", "ended", "score"], rows, "rlrlr"),
         theme.section("What each step kept, in order", _tree(search)) if search.steps else None,
         theme.legend(colours, theme.muted("Hover a token for its score.")),
         theme.muted(f"The tree stops at {_STEPS} steps and {_RANKS} texts.") if cut else None,
         facts=_facts(search),
     )
-
-
-def beams_html(beams: Search) -> Html:
-    """As any search."""
-    return search_html(beams, "Beam search")
 
 
 def particles_html(particles: Particles) -> Html:

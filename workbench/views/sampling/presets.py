@@ -3,7 +3,7 @@
 from workbench.files.presets.exports import Export
 from workbench.files.presets.preset import Field, Preset
 from workbench.views import theme
-from workbench.views.sampling.sampler import warnings
+from workbench.views.sampling.sampler import setting_notes
 
 _COLOURS = {"applied": theme.BLUE, "defaulted": theme.PURPLE, "unsupported": theme.GREY}
 
@@ -24,7 +24,7 @@ def preset_html(preset: Preset) -> str:
 
 def export_html(export: Export) -> str:
     """The text to copy, with what it leaves out."""
-    losses = warnings({name: f"{why}." for name, why in export.dropped.items()}, "dropped")
+    losses = setting_notes({name: f"{why}." for name, why in export.dropped.items()}, "dropped")
     text = theme.tag("pre", export.text, style="white-space:pre-wrap")
     return theme.card("Export", text, *losses, facts=[export.format])
 

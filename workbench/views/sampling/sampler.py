@@ -20,7 +20,7 @@ def sampler_html(sampler: Sampler) -> Html:
             if control.position == position and control.key in sampler.sources
         ]
         if not controls:
-            rows.append([name, "", "", theme.muted(summary(stage))])
+            rows.append([name, "", "", theme.muted(short_help(stage))])
         for key, _, setting, value in controls:
             given = tag("span", f"{key} = {value_text(value)}", cls="wb-mono")
             source = sampler.sources[key]
@@ -31,12 +31,12 @@ def sampler_html(sampler: Sampler) -> Html:
     return theme.card(
         "Sampler",
         chain if rows else theme.muted("No stages: it draws from the model's own distribution."),
-        *warnings(sampler.ignored, "ignored"),
+        *setting_notes(sampler.ignored, "ignored"),
         facts=[sampler.engine and f"as {sampler.engine} runs it"],
     )
 
 
-def warnings(reasons: Mapping[str, str], verb: str) -> list[Html]:
+def setting_notes(reasons: Mapping[str, str], verb: str) -> list[Html]:
     """A note for each setting that was not honoured."""
     return [theme.warning(f"{name} is {verb}: {why}") for name, why in reasons.items()]
 
@@ -69,7 +69,7 @@ def stage_values(stage: Stage) -> str:
     return ", ".join(map(value_text, stage.given.values()))
 
 
-def summary(stage: Stage) -> str:
+def short_help(stage: Stage) -> str:
     """The first paragraph of a stage's help."""
     return " ".join(stage.help.partition("\n\n")[0].split())
 

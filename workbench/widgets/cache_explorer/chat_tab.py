@@ -1,28 +1,29 @@
 """The cache explorer's second tab: chat turns sent through a prefix cache."""
 
 import math
+from functools import partial
 from threading import Event
 
 from workbench.caching.context import Context
 from workbench.caching.prefix.prefix_cache import PrefixCache
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, whole_number
 from workbench.generation.api import stream
 from workbench.generation.streams import Stream
 from workbench.models.model import Model
 from workbench.sampling.sampler import Sampler
 from workbench.views import theme
 from workbench.views.caching.prefix_tree import prefix_parts
-from workbench.views.theme import Html, tag
+from workbench.views.theme import Html
 from workbench.widgets.cache_explorer.panels import chat_html, panel
 from workbench.widgets.cache_explorer.tab import Tab
 from workbench.widgets.card import Card
-from workbench.widgets.controls import labelled, slider
+from workbench.widgets.controls import PRIMARY, button, labelled, slider, toolbar, typed_integer
 
 
 class ChatTab(Tab):
     """Its setting is the cache's budget, in bytes."""
 
-    name, title = "chat", "Prefix cache"
+    title = "Prefix cache"
 
     def __init__(self, card: Card, context: Context, cache: PrefixCache) -> None:
         self.model, self.policy, self.cache = context.model, context.policy, cache
@@ -37,20 +38,20 @@ class ChatTab(Tab):
         megabytes = (self.cache.max_bytes if self.wanted is None else self.wanted) / 1e6
         help = "The prefix cache's max_bytes. Lowering it evicts at once"
         steps = (-2, self._decades, 0.05)
-        budget = slider("Budget, MB", help, self.call("budget"), megabytes, steps, log=True)
-        settings = [
+        budget = slider("Budget, MB", help, ("budget",), megabytes, steps, log=True)
+        settings = toolbar(
             self.text_box("System", "Shared by all chats; may be empty", "wb-wide"),
             labelled("Budget, MB", budget, "wb-budget"),
-        ]
-        turn = [
-            self.text_box("Message", "The next user turn", "wb-wide", enter="send"),
+        )
+        turn = toolbar(
+            self.text_box("Message", "The next user turn", "wb-wide", enter=("send",)),
             self.text_box("Reply", "The most tokens in a reply", "wb-count"),
-            self.button("Send", "Generate a reply through the prefix cache", "send", primary=True),
-            self.button("Undo turn", "Take the last turn back, to edit it", "queue", "undo"),
-            self.button("New chat", "Start again, keeping the cache", "queue", "restart"),
+            button("Send", "Generate a reply through the prefix cache", ("send",), PRIMARY),
+            button("Undo turn", "Take the last turn back, to edit it", ("queue", "undo")),
+            button("New chat", "Start again, keeping the cache", ("queue", "restart")),
             self.stop_button(),
-        ]
-        return theme.join(tag("div", *row, cls="wb-controls") for row in (settings, turn))
+        )
+        return theme.join([settings, turn])
 
     def draw_view(self) -> None:
         if self._unanswered and not self.worker.busy:  # It failed or was stopped: give it back.
@@ -76,12 +77,13 @@ class ChatTab(Tab):
             running.cancel()
 
     def do_send(self) -> None:
-        message, length = self.boxes["Message"], self.count("Reply", minimum=1)
+        message = self.boxes["Message"]
+        length = whole_number("Reply", typed_integer(self.boxes["Reply"]), minimum=1)
         if not message.strip():
             raise WorkbenchError("The message is empty. Type one to send.")
         self.boxes["Message"] = ""
         self._unanswered.append(message)
-        self.run(self._send, self.boxes["System"], message, length)
+        self.worker.submit(partial(self._send, self.boxes["System"], message, length))
 
     def _send(self, system: str, message: str, length: int, stop: Event) -> None:
         asked = [*self.messages, {"role": "user", "content": message}]

@@ -4,20 +4,20 @@ from threading import Event
 
 from workbench.caching.context import Context
 from workbench.caching.inspection.diff import diff_caches
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, whole_number
 from workbench.views import theme
 from workbench.views.caching.norms import diff_parts
-from workbench.views.theme import Html, tag
+from workbench.views.theme import Html
 from workbench.widgets.cache_explorer.panels import context_html, loss_note, outcome_html
 from workbench.widgets.cache_explorer.tab import Tab
 from workbench.widgets.card import Card
-from workbench.widgets.controls import labelled, menu
+from workbench.widgets.controls import PRIMARY, button, labelled, menu, toolbar, typed_integer
 
 
 class ContextTab(Tab):
     """Its setting is the number of the fork on show."""
 
-    name, title = "context", "Context"
+    title = "Context"
 
     def __init__(self, card: Card, context: Context) -> None:
         self.contexts, self.context = [context], context
@@ -29,39 +29,29 @@ class ContextTab(Tab):
         hint = "Text to append" if self._has_tokenizer else "Token ids, with spaces between"
         shown = self.wanted or [c is self.context for c in self.contexts].index(True) + 1
         forks = [(str(number), number) for number in range(1, len(self.contexts) + 1)]
-        growing = [
-            self.text_box("Text", hint, "wb-wide", enter="extend"),
-            self.button("Extend", "Append the text in one pass", "extend", primary=True),
-            self.button("Type it", "Append it a token at a time", "type"),
-            self.button("Predict", "Append the model's most likely next token", "queue", "predict"),
-        ]
-        others = [
-            self.text_box("Tokens", "How many tokens to rewind", "wb-count", enter="rewind"),
-            self.button("Rewind", "Drop the last tokens", "rewind"),
-            self.button("Checkpoint", "Make a rewind to this point free", "queue", "checkpoint"),
-            self.button("Fork", "Go on in an independent copy", "queue", "fork"),
-            labelled(
-                "Fork no.", menu("Fork no.", "The fork on show", self.call("choose"), forks, shown)
-            ),
-            self.button("Check against a fresh pass", "Compare every layer", "queue", "check"),
+        extend, rewind = ("queue", "extend", "Text"), ("queue", "rewind", "Tokens")
+        growing = toolbar(
+            self.text_box("Text", hint, "wb-wide", enter=extend),
+            button("Extend", "Append the text in one pass", extend, PRIMARY),
+            button("Type it", "Append it a token at a time", ("queue", "type_out", "Text")),
+            button("Predict", "Append the model's most likely next token", ("queue", "predict")),
+        )
+        others = toolbar(
+            self.text_box("Tokens", "How many tokens to rewind", "wb-count", enter=rewind),
+            button("Rewind", "Drop the last tokens", rewind),
+            button("Checkpoint", "Make a rewind to this point free", ("queue", "checkpoint")),
+            button("Fork", "Go on in an independent copy", ("queue", "fork")),
+            labelled("Fork no.", menu("Fork no.", "The fork on show", ("choose",), forks, shown)),
+            button("Check against a fresh pass", "Compare every layer", ("queue", "check")),
             self.stop_button(),
-        ]
-        return theme.join(tag("div", *row, cls="wb-controls") for row in (growing, others))
+        )
+        return theme.join([growing, others])
 
     def draw_view(self) -> None:
         self.view.html = context_html(self.context)
 
     def apply(self, value: int) -> None:
         self.context, self.outcome.html = self.contexts[value - 1], ""
-
-    def do_extend(self) -> None:
-        self.run(self._extend, self.boxes["Text"])
-
-    def do_type(self) -> None:
-        self.run(self._type, self.boxes["Text"])
-
-    def do_rewind(self) -> None:
-        self.run(self._rewind, self.count("Tokens"))
 
     def _ids(self, text: str) -> list[int]:
         if self._has_tokenizer:
@@ -70,7 +60,7 @@ class ContextTab(Tab):
             raise WorkbenchError(f"This model has no tokenizer to read {text!r}. Give token ids.")
         return [int(word) for word in text.split()]
 
-    def _extend(self, text: str, stop: Event) -> None:
+    def extend(self, text: str, stop: Event) -> None:
         before, ids = len(self.context), self._ids(text)
         chunks = self.context.prefill(ids)
         while not stop.is_set() and (done := len(self.context) - before) < len(ids):
@@ -81,7 +71,7 @@ class ContextTab(Tab):
         of = f" of {len(ids):,}" if added < len(ids) else ""
         self._say("context.prefill(ids)", f"Added {added:,}{of} tokens.")
 
-    def _type(self, text: str, stop: Event) -> None:
+    def type_out(self, text: str, stop: Event) -> None:
         for count, token in enumerate(self._ids(text), 1):
             self.context.extend([token])
             self._say("context.extend([token])", f"Added {count:,} tokens, one at a time.")
@@ -93,7 +83,8 @@ class ContextTab(Tab):
         self.context.extend([int(self.context.logits.argmax())])
         self._say("context.extend([context.logits.argmax()])", "Added the most likely token.")
 
-    def _rewind(self, count: int, stop: Event) -> None:
+    def rewind(self, typed: str, stop: Event) -> None:
+        count = whole_number("Tokens", typed_integer(typed))
         self._say(f"context.rewind({count})", str(self.context.rewind(count)))
 
     def checkpoint(self, stop: Event) -> None:

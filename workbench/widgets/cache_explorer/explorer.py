@@ -26,7 +26,7 @@ class CacheExplorer(Card):
     def __init__(self, context: Context, prefix_cache: PrefixCache) -> None:
         super().__init__("cache-explorer", _CSS)
         tabs = ContextTab(self, context), ChatTab(self, context, prefix_cache)
-        self._open: dict[str, Any] = {tab.name: tab for tab in tabs}
+        self._open: dict[str, Any] = dict(zip(("context", "chat"), tabs, strict=True))
         self._front, self._bar = "context", self.pane("tabs")
         for tab in tabs:
             tab.draw_view()
@@ -83,9 +83,6 @@ class CacheExplorer(Card):
 
     def do_front(self, name: str) -> None:
         self._front = name
-
-    def do_in_tab(self, name: str, action: str, *arguments: object) -> None:
-        getattr(self._tabs[name], f"do_{action}")(*arguments)
 
     def _after_cell(self, result: object) -> None:
         self.refresh()

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from workbench.errors import WorkbenchError
 from workbench.sampling.engines.ordering import Control
 from workbench.sampling.sampler import Sampler
-from workbench.views.sampling.sampler import summary
+from workbench.views.sampling.sampler import short_help
 from workbench.views.theme import Html, join, muted, tag
-from workbench.widgets.controls import Call, button, checkbox, slider, text_box, typed_integer
+from workbench.widgets.controls import PaneCall, button, checkbox, slider, text_box, typed_integer
 
 
 def chain_html(sampler: Sampler, unfolded: Collection[str]) -> Html:
@@ -51,13 +51,13 @@ def _head(sampler: Sampler, position: int) -> Html:
     # By name where possible, so that a second click on a stale picture cannot hit another stage.
     which = name if names.count(name) == 1 else position
 
-    def tool(sign: str, help: str, call: Call, enabled: bool = True) -> Html:
+    def tool(sign: str, help: str, call: PaneCall, enabled: bool = True) -> Html:
         return button(sign, help, call, "wb-tool", enabled)
 
     fold = tool("⋯", f"Show or hide the other settings of {name}", ("fold", name))
     return tag(
         "div",
-        tag("b", muted(f"{position + 1} "), name, title=summary(stage), cls="wb-cut"),
+        tag("b", muted(f"{position + 1} "), name, title=short_help(stage), cls="wb-cut"),
         fold if 0 < len(stage.given) < len(stage.settings) else None,
         tool("↑", f"Run {name} earlier", ("move_stage", which, position - 1), position > 0),
         tool("↓", f"Run {name} later", ("move_stage", which, position + 1), position < last),

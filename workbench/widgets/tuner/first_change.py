@@ -20,7 +20,7 @@ class FirstChange:
         self._kept = min(replay.trace.meta.get("branched_at", 0), len(replay))
         self._checked = 0
         self._undecided: list[int] = []  # Among the kept steps.
-        self._own = replay.sampler == replay.trace.sampler  # It changes nothing that it wrote.
+        self._own = replay.sampler == replay.trace.sampler  # Then only kept tokens can change.
 
     def scan(self, steps: int) -> bool:
         """Look at about `steps` more steps. True once `step` is known."""

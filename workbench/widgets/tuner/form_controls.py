@@ -1,11 +1,10 @@
 """The tuner's form as controls: the prompt's row, and the conversation that unfolds under it."""
 
 import re
-from collections.abc import Iterable
 
 from workbench.views import theme
 from workbench.views.theme import Html, tag
-from workbench.widgets.controls import button, checkbox, labelled, menu, text_box
+from workbench.widgets.controls import PRIMARY, button, checkbox, labelled, menu, text_box, toolbar
 from workbench.widgets.tuner.form import Form
 from workbench.widgets.tuner.state import NO_TOKENIZER, TunerState
 
@@ -14,23 +13,20 @@ _ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 def form_html(tuner: TunerState, unfolded: bool) -> Html:
     """Everything that Generate sends, then its buttons."""
-    form, obstacle = tuner.form, tuner.obstacle()
-    editable = tuner.takes_text
+    form, obstacle, editable = tuner.form, tuner.obstacle(), tuner.takes_text
     help = NO_TOKENIZER if tuner.model and not editable else "The prompt"
     prompt = text_box(
         "Prompt", help, ("edit", "prompt"), form.prompt, lines=True, enabled=editable, hint="Prompt"
     )
     fold = theme.join(["▾ " if unfolded else "▸ ", "Chat", _summary(form)])
     write = obstacle or "Write a new text with this setting"
-    generate = button("Generate", write, ("generate",), "wb-button wb-primary", obstacle is None)
+    generate = button("Generate", write, ("generate",), PRIMARY, obstacle is None)
     stop = button("Stop", "Stop writing and keep the text so far", ("stop",), enabled=tuner.busy)
-    run = tag(
-        "div",
+    run = toolbar(
         button(fold, "System prompt, earlier turns, start of the answer, stop strings", ("chat",)),
         _number(tuner, "seed", "The same seed writes the same text. Empty for a new one.", "seed"),
         _number(tuner, "tokens", "The most tokens in the text, a branch's too", "max_tokens"),
-        tag("div", generate, stop, cls="wb-controls"),
-        cls="wb-controls",
+        toolbar(generate, stop),
     )
     top = tag("div", prompt, run, cls="wb-top")
     return theme.join([top, _conversation(tuner, editable) if unfolded else None])
@@ -46,10 +42,6 @@ def stop_strings(typed: str) -> tuple[str, ...]:
 def _number(tuner: TunerState, name: str, help: str, field: str) -> Html:
     value, enabled = getattr(tuner.form, field), tuner.model is not None
     return labelled(name, text_box(name, help, ("number", field), value, enabled=enabled))
-
-
-def _typed_stops(strings: Iterable[str]) -> str:
-    return "\n".join(string.translate(str.maketrans(_ESCAPES)) for string in strings)
 
 
 def _summary(form: Form) -> Html | None:
@@ -79,6 +71,7 @@ def _conversation(tuner: TunerState, editable: bool) -> Html:
         box = line(turn["role"], "A turn before the prompt", ("turn", index), turn.get("content"))
         drop = button("✕", f"Remove turn {index + 1}", ("drop_turn", index), "wb-tool", editable)
         rows.append(tag("div", box, drop, cls="wb-turn"))
+    stops = "\n".join(string.translate(str.maketrans(_ESCAPES)) for string in form.stop)
     ends = "Stop strings, one a line, such as \\n\\n"
     templates = [("as the model prefers", None), ("on", True), ("off", False)]
     template = menu("template", "The chat template", ("edit", "chat"), templates, form.chat)
@@ -86,22 +79,20 @@ def _conversation(tuner: TunerState, editable: bool) -> Html:
     typed = " ".join(map(str, form.stop_token_ids))
     ids = text_box("stop ids", "Tokens that end the text", ("stop_ids",), typed, live=False)
     eos = checkbox("ignore EOS", "Write past an end token", ("edit", "ignore_eos"), form.ignore_eos)
-    actions = tag(
-        "div",
+    actions = toolbar(
         labelled("template", template),
         labelled("stop ids", ids),
         _number(tuner, "min tokens", "The fewest tokens in the text", "min_tokens"),
         labelled("ignore EOS", eos),
         button("Add turn", "Add a turn before the prompt", ("add_turn",), enabled=editable),
         button("Reply to this text", keep, ("reply",), enabled=editable and bool(tuner.trace)),
-        cls="wb-controls",
     )
     return tag(
         "div",
         tag("div", *rows),
         labelled("user", theme.muted("The prompt, above")),
         line("answer", "The start of the answer, to go on from", ("edit", "answer"), form.answer),
-        line("stop", ends, ("stops",), _typed_stops(form.stop), live=False),
+        line("stop", ends, ("stops",), stops, live=False),
         actions,
         cls="wb-conversation",
     )

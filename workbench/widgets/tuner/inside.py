@@ -4,16 +4,15 @@ import threading
 from functools import partial
 from typing import Any
 
-from workbench.errors import one_of
 from workbench.experiments.inside.attention import Attention, attention
 from workbench.experiments.inside.lens import Lens, lens
 from workbench.models.model import Model
 from workbench.views import theme
 from workbench.views.experiments.attention import attention_parts
 from workbench.views.experiments.lens import lens_parts
-from workbench.views.theme import Html, tag
+from workbench.views.theme import Html
 from workbench.widgets.card import Card
-from workbench.widgets.controls import button, menu
+from workbench.widgets.controls import button, menu, toolbar
 from workbench.widgets.tuner.state import TunerState
 from workbench.widgets.worker import Worker, error_message
 
@@ -28,7 +27,7 @@ class InsidePanels:
     """Tabs that put the lens or attention in the place of the sampler's account of a step."""
 
     def __init__(self, tuner: TunerState, card: Card) -> None:
-        self.tabs, self.pane = card.pane("panels"), card.pane("inside")
+        self.tabs, self.pane = card.pane("panels", self), card.pane("inside", self)
         self.worker = Worker(card.fail)
         self.panel = "Sampler"
         self.selection: tuple[int | None, int | None] = None, None  # A layer and a head.
@@ -36,9 +35,17 @@ class InsidePanels:
         self._wanted: object = None
         self._last: tuple[object, Lens | Attention] | None = None
 
-    def choose(self, panel: str) -> None:
-        """Show one of the panels."""
-        self.panel = one_of("panel", panel, _PANELS)
+    def do_panel(self, name: str) -> None:
+        self.panel = name
+
+    def do_heads(self, layer: int | None, head: int | None) -> None:
+        self.selection = layer, head
+
+    def do_layer(self, layer: int | None) -> None:
+        self.selection = layer, self.selection[1]
+
+    def do_head(self, head: int | None) -> None:
+        self.selection = self.selection[0], head
 
     def refresh(self) -> None:
         """Ask for the selected step's picture, unless that is on show or on its way."""
@@ -81,11 +88,9 @@ class InsidePanels:
 def _menus(result: Attention, layer: int | None, head: int | None) -> Html:
     layers = [("all layers", None), *((f"layer {n}", n) for n in dict.fromkeys(result.layers))]
     heads = [("all heads", None), *((f"head {n}", n) for n in range(result.weights.shape[1]))]
-    return tag(
-        "div",
+    return toolbar(
         menu("Layer", "Show one layer, or the mean", ("layer",), layers, layer),
         menu("Head", "Show one head, or the mean", ("head",), heads, head),
-        cls="wb-controls",
     )
 
 

@@ -9,11 +9,11 @@ from workbench.traces.replay import Replay, ReplayStep
 from workbench.traces.summary import Alternative
 from workbench.traces.trace import Trace
 from workbench.views import text, theme
-from workbench.views.sampling.sampler import differences, settings_line, warnings
+from workbench.views.sampling.sampler import differences, setting_notes, settings_line
 from workbench.views.theme import Html, muted, tag
 from workbench.views.traces import step as step_view
 from workbench.views.traces.replay import change
-from workbench.widgets.controls import button
+from workbench.widgets.controls import PRIMARY, button
 from workbench.widgets.tuner.branches import Branch, Pinned, comparable, depth_first, parting
 
 _FOUND = 6  # Matches of a search that are shown.
@@ -82,7 +82,7 @@ def step_title(trace: Trace, index: int, diverges_at: int | None) -> Html:
 def changed(replay: Replay, at: int, live: bool) -> Html:
     """The verdict when the text would change, or may, with what to do about it."""
     help = "Keep the text before that step, and write the rest with this setting"
-    again = button("Regenerate from there", help, ("regenerate",), "wb-button wb-primary")
+    again = button("Regenerate from there", help, ("regenerate",), PRIMARY)
     remedy = again if live else muted("Writing on needs a model.")
     return theme.join([change(replay, at, _step_link), remedy], " ")
 
@@ -134,7 +134,7 @@ def tree(branches: Sequence[Branch], current: Trace) -> Html:
 def export(source: str, dropped: Mapping[str, str]) -> Html:
     """A setting to copy, with what its format cannot say."""
     copy = tag("button", "Copy", cls="wb-button", title="Copy to the clipboard")
-    return theme.join([tag("pre", source), copy, *warnings(dropped, "left out")])
+    return theme.join([tag("pre", source), copy, *setting_notes(dropped, "left out")])
 
 
 def _step_link(step: int, prefix: str = "") -> Html:

@@ -11,7 +11,7 @@ from workbench.files.presets.preset import Preset
 from workbench.sampling.engines.dialects import ENGINES
 from workbench.sampling.sampler import Sampler
 from workbench.views import shading, text, theme
-from workbench.views.sampling.sampler import warnings
+from workbench.views.sampling.sampler import setting_notes
 from workbench.views.theme import Html
 from workbench.widgets.card import Card, box
 from workbench.widgets.controls import (
@@ -31,8 +31,6 @@ from workbench.widgets.tuner.state import TunerState
 
 CSS = text.CSS + shading.CSS + theme.stylesheet("widgets/tuner/tuner.css")
 _WRITING = {"branch", "regenerate", "resume", "pin"}  # They go on in the background.
-_DIRECT = {"select", "show", "reply", "stop", "unpin"}
-_DIRECT |= {"add_stage", "move_stage", "remove_stage", "set_engine"}
 
 
 class TunerWidget(Card):
@@ -54,15 +52,12 @@ class TunerWidget(Card):
         self.sources, self.tools = self.pane("sources"), self.pane("tools")
         self.search, self.format, key = map(self.pane, ("search", "format", "key"))
         key.html = text.key()
-        side_a, side_b = (
-            box("a", painter.side_a, painter.text_a),
-            box("b", painter.side, painter.text),
-        )
+        a, b = box("a", painter.side_a, painter.text_a), box("b", painter.side, painter.text)
         step_head = box("step-head", painter.title, self.search, inside.tabs)
         body = box(
             "body",
             box("setting", self.sources, self.chain, self.tools),
-            box("written", box("texts", side_a, side_b), box("under", painter.verdict, key)),
+            box("written", box("texts", a, b), box("under", painter.verdict, key)),
             box("step", step_head, box("detail", painter.account, painter.tree), inside.pane),
             box("take", self.format, painter.exported),
         )
@@ -77,10 +72,9 @@ class TunerWidget(Card):
         self.form.html = form_html(tuner, self._chat_unfolded)
         self.notes.html = self._notes()
         self._draw_menus()
-        (self.remove_class if tuner.pinned is None else self.add_class)("wb-comparing")
-        (self.remove_class if self.inside.panel == "Sampler" else self.add_class)(
-            "wb-looking-inside"
-        )
+        modes = {"comparing": tuner.pinned, "looking-inside": self.inside.panel != "Sampler"}
+        for mode, on in modes.items():
+            (self.add_class if on else self.remove_class)(f"wb-{mode}")
 
     def close(self) -> None:
         """Stop painting, and free every part."""
@@ -116,7 +110,7 @@ class TunerWidget(Card):
     def _notes(self) -> Html:
         tuner = self._tuner
         remarks = self._remarks if tuner.sampler is self._loaded else []
-        notes = [self.failure_note(), *remarks, *warnings(tuner.sampler.ignored, "ignored")]
+        notes = [self.failure_note(), *remarks, *setting_notes(tuner.sampler.ignored, "ignored")]
         if tuner.error:
             notes.insert(0, theme.note(tuner.error, kind="error"))
         if policy := tuner.trace is not None and tuner.trace.meta.get("policy"):
@@ -125,11 +119,11 @@ class TunerWidget(Card):
             notes.append(theme.warning(obstacle))
         return theme.join(notes)
 
-    def action(self, name: str) -> Callable[..., object]:
-        """A `do_` method below, or else the tuner's own method of that name."""
+    def action(self, owner: object, name: str) -> Callable[..., object]:
+        """A `do_` method, or else the tuner's own method of that name."""
         if name in _WRITING:
             return partial(getattr(self._tuner, name), wait=False)
-        return getattr(self._tuner, name) if name in _DIRECT else super().action(name)
+        return getattr(owner, f"do_{name}", None) or getattr(self._tuner, name)
 
     # The form.
 
@@ -193,7 +187,7 @@ class TunerWidget(Card):
 
     def _load(self, source: Path | Preset) -> None:
         preset = self._tuner.load_preset(source)
-        self._loaded, self._remarks = preset.sampler, warnings(preset.lost, "not supported")
+        self._loaded, self._remarks = preset.sampler, setting_notes(preset.lost, "not supported")
         if taken := [*["the system prompt"] * bool(preset.system), *preset.options]:
             said = f"{preset.name} also sets {', '.join(taken)}, for the next Generate."
             self._remarks.append(theme.note(said))
@@ -201,19 +195,7 @@ class TunerWidget(Card):
             said = f"The messages in {preset.name} were not loaded. Add them under Chat."
             self._remarks.append(theme.warning(said))
 
-    # Looking.
-
-    def do_panel(self, name: str) -> None:
-        self.inside.choose(name)
-
-    def do_heads(self, layer: int | None, head: int | None) -> None:
-        self.inside.selection = layer, head
-
-    def do_layer(self, layer: int | None) -> None:
-        self.do_heads(layer, self.inside.selection[1])
-
-    def do_head(self, head: int | None) -> None:
-        self.do_heads(self.inside.selection[0], head)
+    # The search and the export.
 
     def do_find(self, query: str) -> None:
         self.painter.query, self.painter.found = query, self._tuner.find(query) if query else None
