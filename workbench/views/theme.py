@@ -165,7 +165,7 @@ def meter(share: float, label: object = None, colour: str = BLUE) -> Html:
 def stack(parts: Iterable[tuple[float, str]]) -> Html:
     """A bar of consecutive parts, each a share of the width and a colour."""
     styles = (
-        f"width:{share:.2%};min-width:3px;background-color:{c}" for share, c in parts if share
+        f"width:{share:.2%};min-width:1px;background-color:{c}" for share, c in parts if share
     )
     return tag("div", *(tag("div", style=s) for s in styles), style="display:flex;height:12px")
 
