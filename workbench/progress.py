@@ -8,13 +8,13 @@ from weakref import WeakValueDictionary
 from tqdm import tqdm
 
 
-class _ThreadState(threading.local):
+class _OpenBars(threading.local):
     def __init__(self) -> None:
         self.silences = 0  # The disabled bars that this thread is inside.
         self.newest: WeakValueDictionary[str, tqdm] = WeakValueDictionary()  # By description.
 
 
-_thread = _ThreadState()
+_open = _OpenBars()
 
 
 class progress_bar(tqdm):
@@ -26,7 +26,7 @@ class progress_bar(tqdm):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._silent = bool(options.get("disable"))
-        if _thread.silences:
+        if _open.silences:
             options["disable"] = True
         ipython = sys.modules.get("IPython")
         if hasattr(ipython and ipython.get_ipython(), "kernel"):
@@ -34,17 +34,17 @@ class progress_bar(tqdm):
             if threading.current_thread() is not threading.main_thread():
                 options["disable"] = True  # A widget's thread has no cell to write to.
         if (name := options.get("desc")) and not options.get("disable"):
-            if (older := _thread.newest.pop(name, None)) is not None:
+            if (older := _open.newest.pop(name, None)) is not None:
                 older.close()
-            _thread.newest[name] = self
+            _open.newest[name] = self
         super().__init__(*arguments, **{"leave": False, **options})
 
     def __enter__(self) -> Self:
-        _thread.silences += self._silent
+        _open.silences += self._silent
         return self
 
     def __exit__(self, *error: Any) -> None:
-        _thread.silences -= self._silent
+        _open.silences -= self._silent
         super().__exit__(*error)
 
 
