@@ -1,6 +1,5 @@
 """Sweep results whose runs a test dictates, with no model."""
 
-from workbench.experiments.analysis.scoring import Scoring
 from workbench.experiments.analysis.sweep_run import RunKey, SweepRun
 from workbench.experiments.sweeps.plan import Plan, variants_of
 from workbench.experiments.sweeps.results import LabelledRun, SweepResults
@@ -11,7 +10,7 @@ USUAL |= {"error": None, "surprise": 1.0, "distortion": 0.0}
 
 def scripted(samplers, draw=lambda prompt, variant, seed: {}, prompts=3, seeds=1):
     """`draw` gives the fields of a run that are not the usual ones, from its three indices."""
-    variants = variants_of(samplers, None)
+    variants = variants_of(samplers if isinstance(samplers, list | dict) else [samplers], [None])
     named = {str(prompt): str(prompt) for prompt in range(prompts)}
     rows = [
         LabelledRun(variant, SweepRun(RunKey(p, variant.id, s), p, **USUAL | draw(int(p), v, s)))
@@ -20,4 +19,4 @@ def scripted(samplers, draw=lambda prompt, variant, seed: {}, prompts=3, seeds=1
         for s in range(seeds)
     ]
     plan = Plan({"name": "scripted"}, {"max_tokens": 4}, named, variants)
-    return SweepResults(plan, dict(enumerate(rows)), Scoring([run for _, run in rows]))
+    return SweepResults.of(plan, rows)

@@ -11,7 +11,12 @@ from hypothesis import strategies as st
 from tests.support import examples
 from workbench import WorkbenchError
 from workbench.experiments.analysis import statistics
-from workbench.experiments.analysis.statistics import UNBOUNDED, compare, estimate, paired_p
+from workbench.experiments.analysis.statistics import UNBOUNDED, Paired, estimate, paired_p
+
+
+def compare(differences):
+    return statistics.compare([Paired(np.asarray(each), 0.0) for each in differences])
+
 
 TRIALS = examples(300)
 POPULATIONS = {

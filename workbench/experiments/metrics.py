@@ -120,12 +120,17 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
     """The unbiased estimate of the chance that at least one of k samples passes."""
     samples = whole_number("samples", samples)
     passed = whole_number("passed", passed, 0, samples)
-    if whole_number("k", k, 1) > samples:
+    check_runs(f"pass@{k}", whole_number("k", k, 1), samples)
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def check_runs(metric: str, k: int, runs: int) -> None:
+    """Refuse to take k of fewer runs."""
+    if k > runs:
         raise WorkbenchError(
-            f"pass@{k} needs at least {k} runs of each prompt, and there are {samples}. "
+            f"{metric} needs at least {k} runs of each prompt, and there are {runs}. "
             "Lower k or sweep more seeds."
         )
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
 def first_difference(a: Sequence[int], b: Sequence[int]) -> int | None:

@@ -1,4 +1,7 @@
-"""`Metric`, a function of a group of runs, and the metrics that need only their tokens and text."""
+"""The built-in metrics that need only tokens and text, each as a `Metric` of a group of runs.
+
+Their formulas are in `experiments/metrics.py`. `scoring.py` adds those that need to know more.
+"""
 
 import math
 import re

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -43,15 +43,6 @@ class Group:
     def draws(self) -> dict[tuple[str, int], SweepRun]:
         """The runs that succeeded, by prompt and seed."""
         return {(run.key.prompt_id, run.seed): run for run in self.succeeded}
-
-
-class Paired(NamedTuple):
-    """A metric's value in two groups, for each unit that both have."""
-
-    ours: np.ndarray
-    theirs: np.ndarray
-    tied: np.ndarray
-    bounds: statistics.Bounds  # Of a difference.
 
 
 def baselines(groups: Sequence[Group], values: Mapping[str, Any]) -> list[Group | None]:
@@ -101,13 +92,8 @@ def summary(
         notes.append("Rows differ in their prompts or seeds; compare() uses only the shared ones.")
     axes = list(groups[0].values)
     header = [*axes, "runs", *(metric.name for metric in metrics)]
-    return Table(
-        pd.DataFrame(records),
-        header,
-        rows,
-        len(axes),
-        [*notes, *metric_notes(groups, metrics), *failure_notes(groups)],
-    )
+    notes += [*metric_notes(groups, metrics), *failure_notes(groups)]
+    return Table(pd.DataFrame(records), header, rows, len(axes), notes)
 
 
 def comparison(
@@ -119,7 +105,7 @@ def comparison(
     _check_unit(over, metrics)
     cases = [(metric, *pair) for metric in metrics for pair in pairs]
     paired = [pair_up(*case, over) for case in cases]
-    judged = judge(paired, confidence)
+    judged = statistics.compare(paired, confidence)
     records, rows = [], []
     for (metric, group, baseline), sides, result in zip(cases, paired, judged, strict=True):
         value, against = (float(side.mean()) if len(side) else math.nan for side in sides[:2])
@@ -182,7 +168,7 @@ def _estimate(metric: Metric, runs: Runs, confidence: float, over: str) -> stati
     return statistics.estimate(values, confidence, metric.bounds)
 
 
-def pair_up(metric: Metric, a: Group, b: Group, over: str) -> Paired:
+def pair_up(metric: Metric, a: Group, b: Group, over: str) -> statistics.Paired:
     """The metric on both sides for each unit, from the prompts and seeds that both completed."""
     shared = a.draws.keys() & b.draws.keys()
     ours, theirs = (
@@ -195,14 +181,7 @@ def pair_up(metric: Metric, a: Group, b: Group, over: str) -> Paired:
     tied = np.isclose(first, second, rtol=statistics.ROUNDING, atol=0).all(axis=1)
     second[tied] = first[tied]
     span = metric.bounds[1] - metric.bounds[0]
-    return Paired(metric.per_unit(first), metric.per_unit(second), tied, (-span, span))
-
-
-def judge(family: Sequence[Paired], confidence: float) -> list[statistics.PairedTest]:
-    """Test each pairing, allowing for all the others."""
-    differences = [each.ours - each.theirs for each in family]
-    bounds, tied = [each.bounds for each in family], [each.tied for each in family]
-    return statistics.compare(differences, confidence, bounds, tied)
+    return statistics.Paired(metric.per_unit(first), metric.per_unit(second), tied, (-span, span))
 
 
 def _with_interval(found: statistics.Estimate, signed: bool = False) -> str:

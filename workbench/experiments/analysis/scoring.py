@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +26,17 @@ from workbench.experiments.analysis.sweep_run import RunKey, SweepRun
 
 Scores = Mapping[RunKey, float]
 
+FINAL_ANSWER = "final_answer"
 GRADED = ("accuracy", "unanswered")
 DEEPCONF_KEEPS = 90  # Percent: the paper's cautious setting. Its bold one is 10.
-_AT_K = re.compile(r"(pass|maj|best|deepconf|tokens)@([1-9]\d{0,5})(?::(.+))?")
+_AT_K_HELP = {
+    "pass": "Chance that at least one of {k} runs is right",
+    "best": "Chance that the best of {k} runs by {by} is right",
+    "maj": "Chance that the commonest answer of {k} runs is right",
+    "deepconf": "Chance that {k} runs, voting by confidence, are right",
+    "tokens": "Token positions computed for {k} runs of a prompt, with shared ones once",
+}
+_AT_K = re.compile(rf"({'|'.join(_AT_K_HELP)})@([1-9]\d{{0,5}})(?::(.+))?")
 
 
 def is_built_in(name: str) -> bool:
@@ -59,9 +68,13 @@ class Scoring:
     """What is known of `runs` beyond their tokens. A score from a store may lack the newer runs."""
 
     runs: Runs
-    scores: Mapping[str, Scores] = field(default_factory=dict)
-    read: Mapping[RunKey, str | None] | None = None  # Final answers by the user's own function.
-    stored: frozenset[str] = frozenset()  # The scores that only a store supplied.
+    # By name, what the user's functions gave: each scorer's values, and any `FINAL_ANSWER`.
+    given: Mapping[str, Mapping[RunKey, Any]]
+    stored: frozenset[str]  # Those that only a store supplied.
+
+    @cached_property
+    def scores(self) -> dict[str, Scores]:
+        return {name: values for name, values in self.given.items() if name != FINAL_ANSWER}
 
     @cached_property
     def right_answers(self) -> dict[str, list[str]]:
@@ -72,8 +85,8 @@ class Scoring:
     @cached_property
     def final_answers(self) -> Mapping[RunKey, str | None]:
         """None for a reply with none. Failed runs, and those with no right answer, are absent."""
-        if self.read is not None:
-            return self.read
+        if FINAL_ANSWER in self.given:
+            return self.given[FINAL_ANSWER]
         return {
             run.key: answers.final_answer(run.answer, right[0], run.cut_short)
             for run in self.runs
@@ -96,19 +109,14 @@ class Scoring:
     def metric(self, name: str) -> Metric:
         """The scorer or built-in metric of this name."""
         if name in self.scores:
-            values = self.scores[name]
-            bounds = SHARE if _pass_or_fail(values) else statistics.UNBOUNDED
-            parts = mean_of(lambda run: values.get(run.key, math.nan))
-            return Metric(name, f"Mean of the scorer {name}", parts, bounds, note=_lacking(values))
+            return _mean_score(name, f"Mean of the scorer {name}", self.scores[name])
         if name == "accuracy":
-            correct = self._graded(name)
-            parts = mean_of(lambda run: correct.get(run.key, math.nan))
-            return Metric(name, "Share of right final answers", parts, SHARE, note=self._unanswered)
+            share = _mean_score(name, "Share of right final answers", self._graded(name))
+            return replace(share, note=self._unanswered)
         if name == "unanswered":
             none = {key: float(self.final_answers[key] is None) for key in self._graded(name)}
-            parts = mean_of(lambda run: none.get(run.key, math.nan))
-            help = "Share of replies in which no final answer was found"
-            return Metric(name, help, parts, SHARE, lower_is_better=True, note=_lacking(none))
+            share = _mean_score(name, "Share of replies in which no final answer was found", none)
+            return replace(share, lower_is_better=True)
         if name == "cache_bytes":
             help, parts = "Bytes in a run's cache at its end", mean_of(lambda run: run.cache_bytes)
             return Metric(name, help, parts, POSITIVE, lower_is_better=True, note=_unrecorded(name))
@@ -119,80 +127,48 @@ class Scoring:
         raise _unknown(name, self.scores)
 
     def _at_k(self, name: str, method: str, k: int, detail: str | None) -> Metric:
-        def enough(runs: Runs) -> None:
-            if len(runs) < k:
-                raise WorkbenchError(
-                    f"{name} needs at least {k} runs of each prompt, and there are {len(runs)}. "
-                    "Lower k or sweep more seeds."
-                )
-
         if detail and method in ("maj", "tokens"):
             raise WorkbenchError(f"{name} takes nothing after a colon. Write {method}@{k}.")
+        if detail and method == "best" and detail not in self.scores:
+            raise WorkbenchError(f"{name} names no scorer. Add it with score({detail}=...).")
+        if detail and method == "deepconf" and not re.fullmatch(r"[1-9]\d?|100", detail):
+            raise WorkbenchError(f"{name} must end in the percentage to keep, as deepconf@{k}:10.")
+        help = _AT_K_HELP[method].format(k=k, by=detail or "mean log-probability")
+
+        def positions(runs: Runs) -> list[float]:
+            metrics.check_runs(name, k, len(runs))
+            read = [run.tokens[:-1] for run in runs]  # No pass reads a run's last token.
+            return [runs[0].prompt_positions + selection.distinct_positions(read, k)]
+
+        def chance(runs: Runs) -> list[float]:
+            """That the method picks a right answer, from the runs of one prompt."""
+            if not (runs := [r for r in runs if not math.isnan(marks.get(r.key, math.nan))]):
+                return [math.nan]
+            metrics.check_runs(name, k, len(runs))
+            right = np.array([marks[run.key] for run in runs])
+            if method == "pass":
+                return [metrics.pass_at_k(len(runs), int(right.sum()), k)]
+            if method == "best":
+                return [selection.best_of(right, self._ranking(name, detail, runs), k)]
+            ballots = [self.final_answers[run.key] for run in runs]
+            if method == "maj":
+                return [selection.vote(ballots, right, k)]
+            kept = max(1, k * int(detail or DEEPCONF_KEEPS) // 100)
+            return [selection.vote(ballots, right, k, _confidences(name, runs), kept)]
+
         if method == "tokens":
-
-            def positions(runs: Runs) -> list[float]:
-                enough(runs)
-                read = [run.tokens[:-1] for run in runs]  # No pass reads a run's last token.
-                return [runs[0].prompt_positions + selection.distinct_positions(read, k)]
-
-            help = f"Token positions computed for {k} runs of a prompt, with shared ones once"
             note = _unrecorded("prompt_positions")
             return Metric(name, help, positions, POSITIVE, lower_is_better=True, note=note)
-
         votes = method in ("maj", "deepconf")
         marks = self._graded(name) if votes else self._marks(name, method, detail)
-        chance, help = self._chooser(name, method, k, detail)
-
-        def parts(runs: Runs) -> list[float]:
-            if not (marked := [r for r in runs if not math.isnan(marks.get(r.key, math.nan))]):
-                return [math.nan]
-            enough(marked)
-            return [chance(marked, np.array([marks[run.key] for run in marked]))]
-
         note = self._unanswered if marks is self.correct else _lacking(marks)
-        return Metric(name, help, parts, SHARE, note=note)
+        return Metric(name, help, chance, SHARE, note=note)
 
-    def _chooser(
-        self, name: str, method: str, k: int, detail: str | None
-    ) -> tuple[Callable[[Runs, np.ndarray], float], str]:
-        """The chance of a right answer, from one prompt's runs and their marks; and its help."""
-
-        def passes(runs: Runs, right: np.ndarray) -> float:
-            return metrics.pass_at_k(len(runs), int(right.sum()), k)
-
-        def best(runs: Runs, right: np.ndarray) -> float:
-            scores = [self.scores[detail].get(r.key) if detail else -r.surprise for r in runs]
-            if None in scores:
-                raise WorkbenchError(f"{name} needs every run scored. Call score({detail}=...).")
-            ranked = np.nan_to_num(np.array(scores, float), nan=-np.inf, neginf=-np.inf)
-            return selection.best_of(right, ranked, k)
-
-        def majority(runs: Runs, right: np.ndarray) -> float:
-            return selection.vote([self.final_answers[run.key] for run in runs], right, k)
-
-        def deepconf(runs: Runs, right: np.ndarray) -> float:
-            weights = np.array([run.confidence for run in runs])
-            if np.isnan(weights).any():
-                raise WorkbenchError(
-                    f"{name} needs each run's confidence, which is recorded only when its prompt "
-                    "has an expected answer as it runs. Sweep into a new store."
-                )
-            kept = max(1, k * int(detail or DEEPCONF_KEEPS) // 100)
-            return selection.vote(
-                [self.final_answers[r.key] for r in runs], right, k, weights, kept
-            )
-
-        if method == "best" and detail and detail not in self.scores:
-            raise WorkbenchError(f"{name} names no scorer. Add it with score({detail}=...).")
-        if method == "deepconf" and not re.fullmatch(r"[1-9]\d?|100", detail or "1"):
-            raise WorkbenchError(f"{name} must end in the percentage to keep, as deepconf@{k}:10.")
-        by = detail or "mean log-probability"
-        return {
-            "pass": (passes, f"Chance that at least one of {k} runs is right"),
-            "best": (best, f"Chance that the best of {k} runs by {by} is right"),
-            "maj": (majority, f"Chance that the commonest answer of {k} runs is right"),
-            "deepconf": (deepconf, f"Chance that {k} runs, voting by confidence, are right"),
-        }[method]
+    def _ranking(self, name: str, scorer: str | None, runs: Runs) -> np.ndarray:
+        scores = [self.scores[scorer].get(run.key) if scorer else -run.surprise for run in runs]
+        if None in scores:
+            raise WorkbenchError(f"{name} needs every run scored. Call score({scorer}=...).")
+        return np.nan_to_num(np.array(scores, float), nan=-np.inf, neginf=-np.inf)
 
     def _graded(self, name: str) -> Scores:
         if not self.right_answers:
@@ -220,32 +196,42 @@ class Scoring:
         return self.scores[usable[0]]
 
     def _unanswered(self, runs: Runs) -> str:
-        none = sum(self.final_answers.get(run.key, "") is None for run in runs)
-        said = (
-            f"{none:,} of {len(runs):,} replies have no final answer, and count as wrong: see "
-            "where(final_answer=None). "
+        said = "replies have no final answer, and count as wrong: see where(final_answer=None)"
+        none = _note(lambda run: self.final_answers.get(run.key, "") is None, said)
+        return f"{none(runs)} {_lacking(self.correct)(runs)}".strip()
+
+
+def _mean_score(name: str, help: str, values: Scores) -> Metric:
+    parts = mean_of(lambda run: values.get(run.key, math.nan))
+    bounds = SHARE if _pass_or_fail(values) else statistics.UNBOUNDED
+    return Metric(name, help, parts, bounds, note=_lacking(values))
+
+
+def _confidences(name: str, runs: Runs) -> np.ndarray:
+    if np.isnan(values := np.array([run.confidence for run in runs])).any():
+        raise WorkbenchError(
+            f"{name} needs each run's confidence, which is recorded only when its prompt has an "
+            "expected answer as it runs. Sweep into a new store."
         )
-        return (said * bool(none) + _lacking(self.correct)(runs)).strip()
+    return values
 
 
 def _pass_or_fail(values: Scores) -> bool:
     return all(value in (0, 1) or math.isnan(value) for value in values.values())
 
 
-def _lacking(values: Scores) -> Callable[[Runs], str]:
-    def note(runs: Runs) -> str:
-        count = sum(run.key not in values for run in runs)
-        return f"{count:,} of {len(runs):,} runs were never scored, and are left out." * bool(count)
+def _note(applies: Callable[[SweepRun], bool], said: str) -> Callable[[Runs], str]:
+    """A `Metric.note` that counts the runs of which something must be said."""
+    return lambda runs: f"{n:,} of {len(runs):,} {said}." if (n := sum(map(applies, runs))) else ""
 
-    return note
+
+def _lacking(values: Scores) -> Callable[[Runs], str]:
+    return _note(lambda run: run.key not in values, "runs were never scored, and are left out")
 
 
 def _unrecorded(name: str) -> Callable[[Runs], str]:
-    def note(runs: Runs) -> str:
-        count = sum(math.isnan(getattr(run, name)) for run in runs)
-        return f"{count:,} runs have no record of {name}, and are left out." * bool(count)
-
-    return note
+    said = f"runs have no record of {name}, and are left out"
+    return _note(lambda run: math.isnan(getattr(run, name)), said)
 
 
 def _unknown(name: str, scorers: Sequence[str] | Mapping[str, Scores]) -> WorkbenchError:

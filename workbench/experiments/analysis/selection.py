@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from workbench.caching.prefix.radix import shared_length
+from workbench.caching.overlap import shared_length
 
 ALL_SUBSETS_UP_TO = 2**14  # Enough for any k of 16 runs.
 SAMPLED_SUBSETS = 4096  # Past that: a standard error below 0.008 for each prompt.

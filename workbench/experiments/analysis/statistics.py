@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,6 +32,15 @@ class Estimate:
     units: int
     all_equal: bool = False  # Then the interval is a bound on unseen values, and no bootstrap's.
     rough: bool = False  # Too few units for the skew that they have, or could be hiding.
+
+
+class Paired(NamedTuple):
+    """A metric's value on two sides, for each unit that both have."""
+
+    ours: np.ndarray
+    theirs: np.ndarray
+    tied: ArrayLike = False  # See `paired_p`.
+    bounds: Bounds = UNBOUNDED  # Of a difference.
 
 
 @dataclass(frozen=True)
@@ -140,22 +150,16 @@ def holm(p_values: ArrayLike) -> np.ndarray:
     return np.minimum(stepped, 1)[np.argsort(order)]
 
 
-def compare(
-    family: Sequence[ArrayLike],
-    confidence: float = 0.95,
-    bounds: Sequence[Bounds] | None = None,
-    tied: Sequence[ArrayLike] | None = None,
-) -> list[PairedTest]:
-    """Judge several sets of paired differences together.
+def compare(family: Sequence[Paired], confidence: float = 0.95) -> list[PairedTest]:
+    """Judge several pairings together.
 
     A difference is called only if it survives Holm's correction and its interval leaves out zero.
     """
     alpha = _error_rate(confidence)
-    p_values = list(map(paired_p, family, tied or [False] * len(family)))
-    limits = bounds or [UNBOUNDED] * len(family)
+    p_values = [paired_p(each.ours - each.theirs, each.tied) for each in family]
     results = []
-    for differences, limit, p, p_holm in zip(family, limits, p_values, holm(p_values), strict=True):
-        found = estimate(differences, confidence, limit)
+    for each, p, p_holm in zip(family, p_values, holm(p_values), strict=True):
+        found = estimate(each.ours - each.theirs, confidence, each.bounds)
         if p_holm > alpha or found.low <= 0 <= found.high:
             verdict = "inconclusive"
         else:

@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from workbench.sampling.draw import Draw
 from workbench.traces.trace import Trace
+
+TOP = 20  # Log-probabilities in a token's confidence.
+# The paper's window of 2,048 is for runs of many thousand tokens, so a short run's is shorter.
+WINDOW_SHARE, WINDOW_LIMITS = 8, (16, 2048)
 
 
 class RunKey(NamedTuple):
@@ -32,7 +39,7 @@ class SweepRun:
     # The next three are NaN where they were not recorded.
     prompt_positions: float = math.nan  # The prompt's tokens, less its part of what prompts share.
     cache_bytes: float = math.nan  # At the run's end.
-    confidence: float = math.nan  # DeepConf's: see `confidence.py`.
+    confidence: float = math.nan  # See `Confidence`.
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False)  # The prompt's own.
 
     @property
@@ -57,14 +64,34 @@ class SweepRun:
         return self.error is not None
 
     @classmethod
-    def from_trace(cls, key: RunKey, prompt: Any, trace: Trace) -> "SweepRun":
+    def from_trace(cls, key: RunKey, prompt: Any, trace: Trace, **more: Any) -> "SweepRun":
         """The summary of a trace. One that is still running counts as interrupted."""
-        surprise, distortion = (  # Rounded, so that an untouched distribution has exactly none.
-            round(float(trace.column(name).mean()), 12) + 0.0 if len(trace) else math.nan
-            for name in ("surprise", "distortion")
-        )
+        steps = [(step.surprise, step.distortion) for step in trace] or [(math.nan, math.nan)]
+        # Rounded, so that an untouched distribution has exactly no distortion.
+        surprise, distortion = (round(mean, 12) + 0.0 for mean in np.mean(steps, 0).tolist())
         reason = trace.finish_reason or "interrupted"
         error = str(trace.error) if reason == "error" else None
-        tokens = tuple(trace.tokens)
-        written = tokens, trace.text, trace.answer, reason, error
-        return cls(key, prompt, *written, surprise, distortion)
+        written = tuple(trace.tokens), trace.text, trace.answer, reason, error
+        return cls(key, prompt, *written, surprise, distortion, **more)
+
+
+class Confidence:
+    """How sure the model was of a run, as DeepConf (Fu et al. 2025) measures it.
+
+    Call it with each of the run's draws. A step drawn again replaces itself and all after it.
+    """
+
+    def __init__(self, max_tokens: int) -> None:
+        self._window = int(np.clip(max_tokens // WINDOW_SHARE, *WINDOW_LIMITS))
+        self._by_step: list[float] = []
+
+    def __call__(self, step: int, draw: Draw) -> None:
+        raw = draw.path[0]
+        top, log_total = raw.normalizer
+        self._by_step[step:] = [top + log_total - float(raw.best(TOP).logits.mean())]
+
+    def lowest(self) -> float:
+        """The lowest mean over a sliding window; NaN if there was no step."""
+        if not (window := min(self._window, len(self._by_step))):
+            return math.nan
+        return float(np.convolve(self._by_step, np.ones(window), "valid").min() / window)

@@ -1,15 +1,15 @@
 """The setting that does best on a metric, and whether that could be luck."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from workbench.display import Shown
 from workbench.errors import WorkbenchError
-from workbench.experiments.analysis import reports
 from workbench.experiments.analysis.catalogue import Metric
-from workbench.experiments.analysis.reports import Group
+from workbench.experiments.analysis.reports import Group, pair_up
+from workbench.experiments.analysis.statistics import compare
 from workbench.experiments.analysis.tables import listed, number
 from workbench.sampling.sampler import Sampler
 
@@ -53,9 +53,13 @@ class Winner(Shown):
 
 
 def pick(
-    groups: Sequence[Group], metric: Metric, lower: bool, confidence: float
-) -> tuple[Group, float, float, tuple[str, ...]]:
-    """The best group, its value and held-out value, and the rivals that it may not beat."""
+    groups: Sequence[Group],
+    samplers: Mapping[str, Sampler],
+    metric: Metric,
+    lower: bool,
+    confidence: float,
+) -> Winner:
+    """The best of the groups. `samplers` are by variant id."""
 
     def leader(among: Sequence[Group]) -> int | None:
         values = {index: metric.value(group.succeeded) for index, group in enumerate(among)}
@@ -77,13 +81,13 @@ def pick(
 
     def beats(other: Group) -> bool:
         # It must beat all of them, which needs no correction for their number.
-        (test,) = reports.judge(
-            [reports.pair_up(metric, second[best], other, "prompt")], confidence
-        )
+        (test,) = compare([pair_up(metric, second[best], other, "prompt")], confidence)
         return test.verdict == ("lower" if lower else "higher")
 
     picked = leader(first) == best
     rivals = [g for g in second if g is not second[best] and not (picked and beats(g))]
-    closest = sorted(rivals, key=lambda g: metric.value(g.succeeded), reverse=not lower)
-    value = metric.value(groups[best].succeeded)
-    return groups[best], value, sum(held_out) / 2, tuple(group.label for group in closest)
+    rivals.sort(key=lambda g: metric.value(g.succeeded), reverse=not lower)
+    won, labels = groups[best], tuple(group.label for group in rivals)
+    figures = metric.value(won.succeeded), sum(held_out) / 2
+    sampler = samplers[won.runs[0].key.variant_id]
+    return Winner(sampler, dict(won.values), won.label, metric.name, *figures, labels)

@@ -8,7 +8,6 @@ from workbench.atomic import PathLike
 from workbench.display import Shown
 from workbench.errors import WorkbenchError, one_of
 from workbench.experiments.analysis.catalogue import BUILT_IN
-from workbench.experiments.analysis.sweep_run import SweepRun
 from workbench.experiments.sweeps.results import SweepResults
 from workbench.experiments.sweeps.sweep import sweep
 from workbench.files.presets.exports import Export, export_preset
@@ -135,14 +134,11 @@ def try_remedies(
     inherited["max_tokens"] = len(trace)
     if prompts is None:  # The tokens have been through the template already.
         prompts = [trace.prompt_tokens]
-        if request.negative_prompt is None and request.mix is None:  # Those have not.
+        if request.negative_prompt is None and request.mix is None:  # Else those need it.
             inherited |= dict.fromkeys(PROMPT_OPTIONS)
     constrained = {name: with_constraints(s, trace.sampler) for name, s in samplers.items()}
     results = sweep(model, prompts, constrained, seeds=seeds, **inherited | options)
-    runs: dict[str, list[SweepRun]] = {name: [] for name in samplers}
-    for variant, run in results.rows.values():
-        runs[str(variant.name)].append(run)
-    scored = [_scored(name, samplers[name], runs[name]) for name in samplers]
+    scored = [_scored(name, sampler, results) for name, sampler in samplers.items()]
     scored.sort(key=lambda r: (r.failed, r.loop_rate, r.distortion))
     return Remedies(tuple(scored), results)
 
@@ -188,7 +184,8 @@ def _suggested(
             yield keywords(change), sampler
 
 
-def _scored(name: str, sampler: Sampler, runs: list[SweepRun]) -> Remedy:
+def _scored(name: str, sampler: Sampler, results: SweepResults) -> Remedy:
+    runs = [run for variant, run in results.rows.values() if variant.name == name]
     done = [run for run in runs if not run.failed]
     return Remedy(
         name,

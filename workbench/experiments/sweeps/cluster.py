@@ -20,18 +20,24 @@ from workbench.experiments.sweeps.own_code import (
     telling_runs,
     with_probes,
 )
-from workbench.experiments.sweeps.plan import Plan, Variant, identity_of
+from workbench.experiments.sweeps.plan import Plan, Variant
 from workbench.experiments.sweeps.rerun import reproduces
-from workbench.experiments.sweeps.scheduling import IN_FLIGHT, Job, Progress, blocks_of, run_jobs
+from workbench.experiments.sweeps.scheduling import (
+    IN_FLIGHT,
+    Progress,
+    SweepJob,
+    blocks_of,
+    run_jobs,
+)
 from workbench.generation.batcher import MAX_ROWS
 from workbench.models.model import Model
 
 # Seconds without a worker until the sweep says so, and until it stops if none was asked for.
 NOTICE_AFTER, GIVE_UP_AFTER = 3.0, 20.0
 
-_WORKER_ID = uuid.uuid4().hex  # Of this process, and so of its imports.
+_WORKER_ID = uuid.uuid4().hex  # Names this process, and so the versions that it imported.
 # In a worker: the latest sweep's model and draft, by a hash of their loaders. Tasks take turns.
-_loaded: dict[str, list[Model]] = {}
+_loaded: dict[str, list[Any]] = {}
 _turn = threading.Lock()
 
 
@@ -44,13 +50,13 @@ def check_client(executor: Any) -> None:
         )
 
 
-def tasks_of(jobs: Sequence[Job], workers: int) -> list[list[Job]]:
+def _tasks_of(jobs: Sequence[SweepJob], workers: int) -> list[list[SweepJob]]:
     """Split jobs between prompts where that keeps the workers busy, and else between seeds."""
     blocks = blocks_of(jobs)
     if len(blocks) < workers:
         blocks = blocks_of(jobs, min(math.ceil(len(jobs) / workers), MAX_ROWS))
     enough = min(IN_FLIGHT, len(jobs) / (2 * workers))
-    tasks: list[list[Job]] = [[]]
+    tasks: list[list[SweepJob]] = [[]]
     for block in blocks:
         if len(tasks[-1]) >= enough:
             tasks.append([])
@@ -59,20 +65,22 @@ def tasks_of(jobs: Sequence[Job], workers: int) -> list[list[Job]]:
 
 
 def run_on_cluster(
-    client: Any, model: Model, plan: Plan, jobs: Sequence[Job], max_bytes: int | None
+    client: Any,
+    model: Model,
+    plan: Plan,
+    jobs: Sequence[SweepJob],
+    max_bytes: int | None,
+    draft: Any,
 ) -> Generator[Progress, None, None]:
     """Report each task as it finishes. The scheduler gives a dead worker's tasks to others."""
     from distributed import KilledWorker
 
-    own = {variant.id: variant for variant in plan.variants if any(variant.has_own_code)}
-    models = [model]
-    if isinstance(draft := jobs[0].request.draft, Model):
-        models, jobs = [model, draft], _with_draft(jobs, None)
+    own = {variant.id: variant for variant in plan.variants if any(variant.own_code)}
     tasks = [
         _packed((task, _own_code_in(task, plan, own)))
-        for task in tasks_of(jobs, max(len(client.nthreads()), 1))
+        for task in _tasks_of(jobs, max(len(client.nthreads()), 1))
     ]
-    packed = _packed([partial(_load, m.recipe or _by_value(m), identity_of(m)) for m in models])
+    packed = _packed([_loader(model), _loader(draft)])
     # A task and not scattered data, so that the scheduler can make it again if its holder dies.
     loader = client.submit(bytes, packed, pure=False)
     work = partial(_work, loader_id=hashlib.sha256(packed).hexdigest(), max_bytes=max_bytes)
@@ -125,20 +133,16 @@ def _as_completed(client: Any, futures: Sequence[Any]) -> Iterator[Any]:
 
 
 def _wants_no_workers(cluster: Any) -> bool:
-    """A batch queue may take hours to start a worker, and a bare address tells nothing."""
+    """Whether none will come. A batch queue may take hours, and a bare address has no cluster."""
     return cluster is not None and not cluster.plan and not getattr(cluster, "_adaptive", None)
 
 
-def _own_code_in(task: Sequence[Job], plan: Plan, own: Mapping[str, Variant]) -> Plan:
+def _own_code_in(task: Sequence[SweepJob], plan: Plan, own: Mapping[str, Variant]) -> Plan:
     """What a worker needs to probe the stages of one task."""
     texts = {MADE_UP, *(job.key.prompt_id for job in task)}
     used = [own[key] for key in own.keys() & {job.key.variant_id for job in task}]
     probed = [replace(v, probe={text: v.probe[text] for text in texts}) for v in used if v.probe]
     return Plan({}, {"max_tokens": plan.options["max_tokens"]}, {}, probed)
-
-
-def _with_draft(jobs: Sequence[Job], draft: Model | None) -> list[Job]:
-    return [job._replace(request=replace(job.request, draft=draft)) for job in jobs]
 
 
 def _stale(variant: Variant) -> WorkbenchError:
@@ -149,9 +153,14 @@ def _stale(variant: Variant) -> WorkbenchError:
     )
 
 
-def _by_value(model: Model) -> Callable[[], Model]:
-    """A model that was wrapped by hand has no name to load it by, so its weights travel."""
-    return partial(Model, model.module, model.tokenizer, kernels=model.kernels, name=model.name)
+def _loader(model: Any) -> Callable[[], Any]:
+    """How a worker gets this model. A draft that is no model travels as it is."""
+    if not isinstance(model, Model):
+        return lambda: model
+    # One that was wrapped by hand has no name to load it by, so its weights travel.
+    by_value = partial(Model, model.module, model.tokenizer, kernels=model.kernels, name=model.name)
+    limits = model.max_positions, model.eos_ids  # The caller may have changed them since loading.
+    return partial(_load, model.recipe or by_value, model.fingerprint, limits)
 
 
 def _packed(value: object) -> bytes:
@@ -167,16 +176,15 @@ def _packed(value: object) -> bytes:
         ) from error
 
 
-def _load(recipe: Callable[[], Model], wanted: Mapping[str, Any]) -> Model:
+def _load(recipe: Callable[[], Model], fingerprint: str, limits: tuple[Any, Any]) -> Model:
     model = recipe()
-    if why := model.mismatch(wanted["fingerprint"]):
+    if why := model.mismatch(fingerprint):
         raise WorkbenchError(
             f"Beside yours, the {model.name} that a worker loaded {why}. "
             "Give all machines the same files, and load it with dtype='float32' if only some "
             "have a GPU."
         )
-    # The caller may have changed these since loading.
-    model.max_positions, model.eos_ids = wanted["max_positions"], tuple(wanted["eos_ids"])
+    model.max_positions, model.eos_ids = limits
     return model
 
 
@@ -187,13 +195,11 @@ def _work(
         if loader_id not in _loaded:
             _loaded.clear()
             _loaded[loader_id] = [load() for load in pickle.loads(loader)]
-        (model, *draft), (jobs, plan) = _loaded[loader_id], pickle.loads(task)
-        if draft:
-            jobs = _with_draft(jobs, draft[0])
-        here = with_probes(model, plan, {job.key.prompt_id: job.prompt.tokens for job in jobs})
+        (model, draft), (jobs, plan) = _loaded[loader_id], pickle.loads(task)
+        here = with_probes(model, plan, [job.prompt for job in jobs])
         for ours, callers in zip(here.variants, plan.variants, strict=True):
             if not same_probe(ours.probe, callers.probe):
                 raise _stale(ours)
-        reports = list(run_jobs(model, jobs, max_bytes))
+        reports = list(run_jobs(model, jobs, max_bytes, draft))
     runs = [run for report in reports for run in report.runs]
     return _WORKER_ID, Progress(runs, sum(report.computed for report in reports))

@@ -1,6 +1,5 @@
 """Several models in one sweep. Each is swept alone, into its own store, and the results joined."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -8,11 +7,10 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from workbench.errors import WorkbenchError
-from workbench.experiments.analysis.scoring import Scoring
 from workbench.experiments.analysis.sweep_run import RunKey
 from workbench.experiments.analysis.tables import listed
 from workbench.experiments.arguments import several
-from workbench.experiments.sweeps.plan import Plan, Variant, digest
+from workbench.experiments.sweeps.plan import Plan, Variant, digest, numbers
 from workbench.experiments.sweeps.results import LabelledRun, SweepResults
 from workbench.experiments.sweeps.scheduling import Work
 from workbench.experiments.sweeps.store import MANIFEST
@@ -25,27 +23,16 @@ _PREFIX = "model="  # Parquet readers make a column of a folder that is named so
 
 def named_models(given: Any) -> dict[str, Model | Remote]:
     """Each model under its label. A lone model, which is no axis, has the label ""."""
-    if not isinstance(given, Mapping | list | tuple):
-        _check(given)
+    many = isinstance(given, Mapping | list | tuple)
+    models = list(given.values()) if isinstance(given, Mapping) else given if many else [given]
+    for model in several("model", models):
+        if not isinstance(model, Remote):
+            check_model(model)
+    if not many:
         return {"": given}
-    models = several("model", list(given.values()) if isinstance(given, Mapping) else given)
-    for model in models:
-        _check(model)
-    if isinstance(given, Mapping):
-        names = [str(name) for name in given]
-    else:
-        names = [model.name for model in models]
-    total, seen = Counter(names), Counter[str]()
-    labelled = {}
-    for name, model in zip(names, models, strict=True):
-        seen[name] += 1
-        labelled[f"{name} #{seen[name]}" if total[name] > 1 or not name else name] = model
-    return labelled
-
-
-def _check(model: object) -> None:
-    if not isinstance(model, Remote):
-        check_model(model)
+    names = list(map(str, given)) if isinstance(given, Mapping) else [m.name for m in models]
+    labels = zip(names, numbers(names, range(len(names))), models, strict=True)
+    return {name + number or " #1": model for name, number, model in labels}
 
 
 def folder_of(store: Path, label: str) -> Path:
@@ -80,9 +67,8 @@ def joined(parts: Mapping[str, SweepResults]) -> SweepResults:
     options = _undated(next(iter(parts.values())).plan.options)
     prompts: dict[str, Any] = {}
     columns: dict[str, Any] = {}
-    scores: dict[str, dict[RunKey, float]] = {}
+    scores: dict[str, dict[RunKey, Any]] = {}
     variants: list[Variant] = []
-    read: dict[RunKey, str | None] = {}
     rows, sources = [], []
     for label, part in parts.items():
         own_options = _undated(part.plan.options)
@@ -101,15 +87,12 @@ def joined(parts: Mapping[str, SweepResults]) -> SweepResults:
             key = RunKey(ids[run.key.prompt_id], ours[variant].id, run.seed)
             rows.append(LabelledRun(ours[variant], replace(run, key=key)))
             sources.append((part, index))
-            for name, values in part.scoring.scores.items():
+            for name, values in part.scoring.given.items():
                 if run.key in values:
                     scores.setdefault(name, {})[key] = values[run.key]
-            if part.scoring.read and run.key in part.scoring.read:
-                read[key] = part.scoring.read[run.key]
     plan = Plan({"name": listed(parts)}, options, prompts, variants, columns)
     works = [astuple(part.work) for part in parts.values() if part.work]
     work = Work(*map(sum, zip(*works, strict=True))) if works else None
     order = sorted(range(len(rows)), key=lambda at: plan.prompt_index[rows[at].run.key.prompt_id])
-    scoring = Scoring([run for _, run in rows], scores, read or None, frozenset(scores))
-    placed = dict(enumerate(rows[at] for at in order))
-    return SweepResults(plan, placed, scoring, work=work, sources=[sources[at] for at in order])
+    rows, sources = [rows[at] for at in order], [sources[at] for at in order]
+    return SweepResults.of(plan, rows, scores, work=work, sources=sources)

@@ -16,6 +16,7 @@ import numpy as np
 from workbench.errors import notice
 from workbench.experiments.analysis.sweep_run import SweepRun
 from workbench.experiments.sweeps.plan import Effects, Plan, Variant
+from workbench.experiments.sweeps.prompts import SweepPrompt
 from workbench.experiments.sweeps.rerun import reproduces
 from workbench.generation.remote import Remote
 from workbench.models.model import Model
@@ -27,11 +28,11 @@ MADE_UP = "made up"  # The name of the one text that is no prompt's.
 _STEPS = 256
 _SHARPNESS = (2.0, 5.0, 0.5, 9.0)
 _FAILED = 1e9  # Stands for a step at which the stage raised; no real step comes near it.
-_TOLERANCE = 1e-3  # Float32 rounding of every logit in a large vocabulary adds up to a quarter.
+_TOLERANCE = 1e-3  # Float32 rounding over a large vocabulary reaches a quarter of this.
 RUNS_WITH_PROBE, RUNS_WITHOUT = 2, 8  # How many to make again, for each variant.
 
 
-def with_probes(model: Model, plan: Plan, prompts: Mapping[str, list[int]]) -> Plan:
+def with_probes(model: Model, plan: Plan, prompts: Iterable[SweepPrompt]) -> Plan:
     """The plan, with what each of the user's stages does after these prompts and along a text."""
     stages = {id(stage): stage for variant in plan.variants for stage in variant.own_stages}
     if not stages:
@@ -41,7 +42,7 @@ def with_probes(model: Model, plan: Plan, prompts: Mapping[str, list[int]]) -> P
     weights += np.sign(weights)  # No token weighs nothing.
     made_up = [token % model.vocab_size for token in (11, 32, 13, 11, 32, 10, 198, 7)]
     texts = {MADE_UP: (made_up, min(plan.options["max_tokens"], _STEPS))}
-    texts |= {prompt_id: (tokens, 1) for prompt_id, tokens in prompts.items()}
+    texts |= {prompt.id: (prompt.encoded.tokens, 1) for prompt in prompts}
     effects = {
         key: {name: _effects(model, stage, *text, logits, weights) for name, text in texts.items()}
         for key, stage in stages.items()
@@ -111,9 +112,9 @@ def with_stored_ids(
         described_as[old.description].append(old)
 
     def behaves_as(variant: Variant, old: Variant) -> bool:
-        if isinstance(model, Remote) or not any(variant.has_own_code):
+        if isinstance(model, Remote) or not any(variant.own_code):
             return not old.probe
-        few = old.probe and not variant.has_own_code[1]  # A cache rule has no probe.
+        few = old.probe and not variant.own_code[1]  # A cache rule has no probe.
         wanted = [run for run in runs_of[old.id] if run.key.prompt_id in plan.prompts]
         sample = telling_runs(wanted or runs_of[old.id], RUNS_WITH_PROBE if few else RUNS_WITHOUT)
         return same_probe(variant.probe, old.probe) and reproduces(model, plan, variant, sample)
@@ -126,7 +127,7 @@ def with_stored_ids(
         if same := next((old for old in rivals if behaves_as(variant, old)), None):
             rivals.remove(same)
             found[variant.id] = same
-        elif any(not run.failed for old in rivals for run in runs_of[old.id]):
+        elif any(runs_of[old.id] for old in rivals):
             changed.append(variant)
     if changed:
         notice(
@@ -148,7 +149,7 @@ def _ids(
     built_in = {
         said: half
         for old in stored
-        for said, half, own in zip(old.description, old.halves, old.has_own_code, strict=True)
+        for said, half, own in zip(old.description, old.halves, old.own_code, strict=True)
         if not own
     }
     known: dict[str, str] = {}
@@ -159,7 +160,7 @@ def _ids(
     taken = {old.id for old in stored}
     for variant in variants:
         if variant.id not in ids:
-            parts = zip(variant.description, variant.halves, variant.has_own_code, strict=True)
+            parts = zip(variant.description, variant.halves, variant.own_code, strict=True)
             fresh = [half if own else built_in.get(said, half) for said, half, own in parts]
             options = ["-".join(known.get(half, half) for half in fresh), "-".join(fresh)]
             ids[variant.id] = next((each for each in options if each not in taken), variant.id)

@@ -6,7 +6,6 @@ import re
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,12 +14,7 @@ from workbench.caching.lossy.policy import CachePolicy, as_policy
 from workbench.errors import WorkbenchError
 from workbench.experiments.analysis.scoring import is_built_in
 from workbench.experiments.analysis.tables import listed, tidy
-from workbench.experiments.arguments import several
-from workbench.generation.options import PROMPT_OPTIONS
-from workbench.generation.remote import Remote
 from workbench.generation.request import Request
-from workbench.models.model import Model
-from workbench.models.text.prompts import Prompt
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.stage import Stage
 from workbench.sampling.stages.catalogue import built_in
@@ -36,8 +30,8 @@ _COLUMNS |= {"error", "runs", "failed", "sampler", "final_answer"}
 class Variant:
     """A sampler under a cache policy.
 
-    `id` joins a half for each with a hyphen. A half is a hash of its description, or random if it
-    has the user's code. A store knows that code by its behaviour: see `own_code.py`.
+    `id` is the sampler's id and the policy's, joined by a hyphen. Each is a hash of a description,
+    or random where there is code of the user's, which a store knows by behaviour (`own_code.py`).
     """
 
     id: str
@@ -45,10 +39,11 @@ class Variant:
     policy: CachePolicy | None
     name: str | None = None
     probe: Effects = field(default_factory=dict)
-    model: str | None = None  # Its label where there are several, which also lengthen the id.
+    model: str | None = None  # The model's label in a sweep of several. It adds a part to the id.
 
     @property
     def halves(self) -> list[str]:
+        """The sampler's id and the policy's."""
         return self.id.split("-")[:2]
 
     @cached_property
@@ -71,12 +66,8 @@ class Variant:
         return tuple(map(id, used)), tuple(map(id, rule))
 
     @property
-    def has_own_code(self) -> list[bool]:
-        return list(map(bool, self.own_code))
-
-    @property
     def own_code_names(self) -> str:
-        rule = [self.policy_name] * self.has_own_code[1]
+        rule = [self.policy_name] if self.own_code[1] else []
         return listed([*(stage.name for stage in self.own_stages), *rule])
 
     @property
@@ -124,14 +115,10 @@ class Plan:
     def values(self) -> dict[Variant, dict[str, Any]]:
         """Each variant's place on the axes: what differs between variants, and tells them apart."""
         samplers, policies = zip(*(variant.halves for variant in self.variants), strict=True)
-        policy_names = {p: v.policy_name for p, v in zip(policies, self.variants, strict=True)}
-        lossy = [policy_names[policy] for policy in policies]
-        models = [variant.model for variant in self.variants]
+        marks = numbers([(v.model, v.policy_name) for v in self.variants], policies)
         settings = [
-            {"model": variant.model} | _settings(variant) | {"cache_policy": name + mark}
-            for variant, name, mark in zip(
-                self.variants, lossy, _marks(lossy, policies, models), strict=True
-            )
+            {"model": v.model} | _settings(v) | {"cache_policy": v.policy_name + mark}
+            for v, mark in zip(self.variants, marks, strict=True)
         ]
         names = dict.fromkeys(name for each in settings for name in each)
         varied = [name for name in names if len({each.get(name) for each in settings}) > 1]
@@ -141,9 +128,9 @@ class Plan:
         )
         rows = [{name: each.get(name) for name in varied} for each in settings]
         places = [tuple(v for k, v in row.items() if k != "cache_policy") for row in rows]
-        if any(variant.name for variant in self.variants) or any(_marks(places, samplers, models)):
-            labels = _labels(self.variants)
-            marks = _marks(list(zip(labels, places, strict=True)), samplers, models)
+        if any(variant.name for variant in self.variants) or any(numbers(places, samplers)):
+            labels = [variant.name or _chain(variant.sampler) for variant in self.variants]
+            marks = numbers(list(zip(labels, places, strict=True)), samplers)
             rows = [
                 {"sampler": label + mark} | row
                 for label, mark, row in zip(labels, marks, rows, strict=True)
@@ -161,16 +148,10 @@ class Plan:
         taken = {*self.axes, "accuracy", "unanswered", "cache_bytes"}
         return {f"prompt_{n}" if is_reserved(n) or n in taken else n: n for n in own}
 
-    def request(self, prompt: Any, variant: Variant, seed: int, record: bool) -> Request:
+    def request(self, prompt: Any, variant: Variant, seed: int, **changes: Any) -> Request:
         """The call to `wb.generate` that one run stands for."""
-        return Request(
-            prompt,
-            variant.sampler,
-            seed=seed,
-            cache_policy=variant.policy,
-            record=record,
-            **self.options,
-        )
+        options = {"seed": seed, "cache_policy": variant.policy, "record": False, **self.options}
+        return Request(prompt, variant.sampler, **options | changes)
 
 
 def digest(value: object) -> str:
@@ -183,63 +164,39 @@ def is_reserved(name: str) -> bool:
     return name in _COLUMNS or is_built_in(name)
 
 
-def identity_of(model: Model | Remote) -> dict[str, Any]:
-    """What a store records of its model."""
-    return {
-        "name": model.name,
-        "revision": model.revision,
-        "fingerprint": model.fingerprint,
-        "eos_ids": list(model.eos_ids),
-        "max_positions": model.max_positions,
-    }
-
-
-def encode(model: Model | Remote, prompt: Any, options: Mapping[str, Any]) -> tuple[str, Prompt]:
-    """A prompt's id and tokens. Two spellings of the same tokens are one prompt."""
-    if isinstance(model, Remote):  # It has the tokenizer, so the prompt is known only as given.
-        sent = model.prompt_of(Request(prompt, chat=options["chat"]))
-        return digest(repr(sent)), Prompt([token for token in sent if isinstance(token, int)])
-    encoded = model.encode(prompt, **{name: options.get(name) for name in PROMPT_OPTIONS})
-    return digest(repr(encoded.tokens)), encoded
-
-
-def plain_prompt(prompt: Any, encoded: Prompt) -> Any:
-    """A copy of the prompt in plain values, which later changes to the original cannot reach."""
-    if isinstance(prompt, str):
-        return str(prompt)
-    if isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping):
-        return deepcopy([dict(message) for message in prompt])
-    return encoded.tokens
+def numbers(labels: Sequence[Hashable], ids: Sequence[Hashable]) -> list[str]:
+    """A suffix for each label: " #1", " #2" and so on where different ids share it, else none."""
+    rivals: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)
+    entries = list(zip(labels, ids, strict=True))
+    for label, key in entries:
+        rivals[label].setdefault(key, len(rivals[label]) + 1)
+    return [f" #{rivals[label][key]}" * (len(rivals[label]) > 1) for label, key in entries]
 
 
 def variants_of(
-    samplers: Any, policies: Any, fit: Callable[[Sampler], Sampler] | None = None
+    samplers: Sequence[Any] | Mapping[str, Any],
+    policies: Sequence[Any],
+    fit: Callable[[Sampler], Sampler] = lambda sampler: sampler,
 ) -> list[Variant]:
-    """Each of a list of samplers, or of a mapping from names to samplers, under each policy."""
+    """Each sampler under each policy. `fit` gives the sampler that a server will really run."""
+    named: list[tuple[str | None, Any]] = [(None, sampler) for sampler in samplers]
     if isinstance(samplers, Mapping):
         named = [(str(name), sampler) for name, sampler in samplers.items()]
-    else:
-        named = [(None, sampler) for sampler in several("samplers", samplers)]  # type: ignore[misc]
-    for name, sampler in named or [("", samplers)]:
+    lossy = [None if policy in (None, EXACT) else as_policy(policy) for policy in policies]
+    call = uuid.uuid4().hex  # The same function may behave differently by the next call.
+    variants = []
+    for name, sampler in named:
         if not isinstance(sampler, Sampler):
             raise WorkbenchError(
                 f"samplers holds {sampler!r:.60}{f' under {name!r}' if name else ''}, which is no "
                 "wb.Sampler. For lists of values use wb.grid(temperature=[0.7, 1.0])."
             )
-    if fit:  # A server's variants are the samplers that it will run.
-        named = [(name, fit(sampler)) for name, sampler in named]
-    lossy = [
-        None if p in (None, EXACT) else as_policy(p, own_layers=False)
-        for p in several("cache_policy", policies)
-    ]
-    call = uuid.uuid4().hex  # The same function may behave differently by the next call.
-
-    def identified(variant: Variant) -> Variant:
-        parts = zip(variant.description, variant.own_code, strict=True)
-        halves = (digest((said, code, call) if code else said) for said, code in parts)
-        return replace(variant, id="-".join(halves))
-
-    return [identified(Variant("", sampler, p, name)) for name, sampler in named for p in lossy]
+        fitted = fit(sampler)
+        for variant in (Variant("", fitted, policy, name) for policy in lossy):
+            parts = zip(variant.description, variant.own_code, strict=True)
+            halves = (digest((said, code, call) if code else said) for said, code in parts)
+            variants.append(replace(variant, id="-".join(halves)))
+    return variants
 
 
 def _code(stage: Stage) -> tuple[object, ...]:
@@ -261,17 +218,5 @@ def _settings(variant: Variant) -> dict[str, Any]:
     return {"engine": variant.sampler.engine, **settings}
 
 
-def _marks(
-    words: Sequence[Hashable], ids: Sequence[str], models: Sequence[str | None]
-) -> list[str]:
-    """A number for each entry whose words also describe something else, such as other code."""
-    rivals: dict[Hashable, dict[str, int]] = defaultdict(dict)
-    entries = list(zip(zip(models, words, strict=True), ids, strict=True))
-    for said, meant in entries:
-        rivals[said].setdefault(meant, len(rivals[said]) + 1)
-    return [f" #{rivals[said][meant]}" * (len(rivals[said]) > 1) for said, meant in entries]
-
-
-def _labels(variants: Sequence[Variant]) -> list[str]:
-    chains = (" → ".join(stage.name for stage in v.sampler.stages) or "no stages" for v in variants)
-    return [variant.name or chain for variant, chain in zip(variants, chains, strict=True)]
+def _chain(sampler: Sampler) -> str:
+    return " → ".join(stage.name for stage in sampler.stages) or "no stages"

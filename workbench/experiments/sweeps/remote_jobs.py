@@ -9,7 +9,7 @@ from itertools import islice
 from math import nan
 
 from workbench.experiments.analysis.sweep_run import SweepRun
-from workbench.experiments.sweeps.scheduling import Job, Progress
+from workbench.experiments.sweeps.scheduling import Progress, SweepJob
 from workbench.generation.remote import Remote
 from workbench.sampling.served import SeenVocabulary
 from workbench.servers.connection import ServerError
@@ -19,7 +19,7 @@ _MOST_FAILURES_IN_A_ROW = 8
 _BAD_REQUEST, _TURNED_AWAY = (400, 422), (401, 403, 429)
 
 
-def run_remotely(server: Remote, jobs: Sequence[Job]) -> Generator[Progress, None, None]:
+def run_remotely(server: Remote, jobs: Sequence[SweepJob]) -> Generator[Progress, None, None]:
     """Generate every job. Once the server turns us away or keeps failing, no more are sent."""
     waiting, stopping = iter(jobs), threading.Event()
     running: set[Future[tuple[SweepRun, int | None]]] = set()
@@ -43,7 +43,7 @@ def run_remotely(server: Remote, jobs: Sequence[Job]) -> Generator[Progress, Non
     yield Progress([_failed(job, f"Not sent, after this: {halted}") for job in waiting], 0)
 
 
-def lasting_tokens(trace: Trace) -> tuple[int, ...]:
+def _lasting_tokens(trace: Trace) -> tuple[int, ...]:
     """The server's ids, or else a hash of each token's text, which any later connection repeats."""
     words = trace.vocabulary
     assert isinstance(words, SeenVocabulary)
@@ -54,7 +54,7 @@ def lasting_tokens(trace: Trace) -> tuple[int, ...]:
     )
 
 
-def _run(server: Remote, job: Job, stopping: threading.Event) -> tuple[SweepRun, int | None]:
+def _run(server: Remote, job: SweepJob, stopping: threading.Event) -> tuple[SweepRun, int | None]:
     """The run, and the HTTP status of its failure."""
     status = None
     try:
@@ -67,9 +67,10 @@ def _run(server: Remote, job: Job, stopping: threading.Event) -> tuple[SweepRun,
         if error.trace is None:
             return _failed(job, str(error)), error.status
         trace, status = error.trace, error.status
-    run = SweepRun.from_trace(job.key, job.request.prompt, trace)
-    return replace(run, tokens=lasting_tokens(trace)), status
+    run = SweepRun.from_trace(job.key, trace=trace, **job.prompt.run_fields)
+    return replace(run, tokens=_lasting_tokens(trace)), status
 
 
-def _failed(job: Job, error: str) -> SweepRun:
-    return SweepRun(job.key, job.request.prompt, (), "", "", "error", error, nan, nan)
+def _failed(job: SweepJob, error: str) -> SweepRun:
+    nothing = (), "", "", "error", error, nan, nan
+    return SweepRun(job.key, job.prompt.given, *nothing, columns=job.prompt.columns)

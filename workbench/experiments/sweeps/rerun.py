@@ -1,15 +1,16 @@
 """A sweep's run, made again as a full trace or as a check."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.experiments.analysis.sweep_run import SweepRun
 from workbench.experiments.metrics import first_difference
-from workbench.experiments.sweeps.plan import Plan, Variant, encode
-from workbench.experiments.sweeps.scheduling import Job, run_jobs
+from workbench.experiments.sweeps.plan import Plan, Variant
+from workbench.experiments.sweeps.prompts import read_prompt
+from workbench.experiments.sweeps.scheduling import SweepJob, run_jobs
 from workbench.generation.api import branch, generate
 from workbench.generation.remote import Remote
 from workbench.generation.request import Request
@@ -24,7 +25,7 @@ def reopen(model: Model | Remote, plan: Plan, variant: Variant, run: SweepRun) -
             "This run used a stage or cache rule of your own, and a store holds no code. Call "
             "wb.sweep with it and the same store, which makes nothing again, and use those results."
         )
-    if encode(model, run.prompt, plan.options)[0] != run.key.prompt_id:
+    if read_prompt(model, run.prompt, plan.options).id != run.key.prompt_id:
         raise WorkbenchError(
             f"The prompt {run.prompt!r:.60} now has other tokens than when it ran, so the "
             "tokenizer or chat template has changed. Load the revision that made the sweep."
@@ -52,10 +53,9 @@ def reproduces(model: Model, plan: Plan, variant: Variant, runs: Sequence[SweepR
         return True
     old, jobs = {run.key: run for run in runs}, {}
     for key, run in old.items():
-        request = plan.request(run.prompt, variant, run.seed, record=False)
-        request = replace(request, max_tokens=len(run.tokens))
-        jobs[key] = Job(key, request, encode(model, run.prompt, plan.options)[1])
-    logits = model.probe([jobs[runs[0].key].prompt.tokens[:8]], model.make_cache(), 1)
+        request = plan.request(run.prompt, variant, run.seed, max_tokens=len(run.tokens))
+        jobs[key] = SweepJob(key, request, read_prompt(model, run.prompt, plan.options))
+    logits = model.probe([jobs[runs[0].key].prompt.encoded.tokens[:8]], model.make_cache(), 1)
     allowed = model.rounding.allowed(logits)
     reports = run_jobs(model, list(jobs.values()))
     for new in [run for report in reports for run in report.runs]:
@@ -74,8 +74,7 @@ def reproduces(model: Model, plan: Plan, variant: Variant, runs: Sequence[SweepR
 
 def _followed(model: Model, request: Request, run: SweepRun) -> tuple[Trace, int | None]:
     """A trace that follows `run` through near ties, and the step at which it cannot, if any."""
-    options = {field.name: getattr(request, field.name) for field in fields(request)}
-    trace = generate(model, **options)
+    trace = generate(model, request.prompt, request.sampler, **request.options)
     while (step := first_difference(trace.tokens, run.tokens)) is not None:
         if trace.finish_reason == "interrupted":
             raise KeyboardInterrupt

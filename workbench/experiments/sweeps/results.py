@@ -18,7 +18,7 @@ from workbench.experiments import metrics
 from workbench.experiments.analysis import answers, reports
 from workbench.experiments.analysis.catalogue import BUILT_IN, Metric
 from workbench.experiments.analysis.reports import Group
-from workbench.experiments.analysis.scoring import Scoring, score_of
+from workbench.experiments.analysis.scoring import FINAL_ANSWER, Scoring, score_of
 from workbench.experiments.analysis.sweep_run import RunKey, SweepRun
 from workbench.experiments.analysis.tables import Table, frame_to_csv, tidy
 from workbench.experiments.analysis.winner import Winner, pick
@@ -59,6 +59,18 @@ class SweepResults(Shown):
     store: Path | None = None
     # With several models: for each row, the results of its model alone, and its row there.
     sources: Sequence[tuple["SweepResults", int]] = ()
+
+    @classmethod
+    def of(
+        cls,
+        plan: Plan,
+        rows: Sequence[LabelledRun],
+        stored: Mapping[str, Any] | None = None,
+        **more: Any,
+    ) -> "SweepResults":
+        """Results with these rows, in this order, and the scores that a store had."""
+        scoring = Scoring([run for _, run in rows], stored or {}, frozenset(stored or ()))
+        return cls(plan, dict(enumerate(rows)), scoring, **more)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -150,7 +162,7 @@ class SweepResults(Shown):
 
         results.score(correct=lambda run: "Paris" in run.answer).summary(["correct", "pass@4"])
         """
-        scores = dict(self.scoring.scores)
+        results = self
         for name, scorer in scorers.items():
             taken = name in self.plan.axes or name in self.plan.prompt_axes or is_reserved(name)
             if taken or not callable(scorer):
@@ -158,20 +170,18 @@ class SweepResults(Shown):
                     f"Cannot score {name}={scorer!r}. Give a function, under a name that is not "
                     "already a column or a metric."
                 )
-            scores[name] = {key: score_of(name, scorer, run) for key, run in self._sound.items()}
-            self._save(name, scores[name])
-        stored = self.scoring.stored.difference(scorers)
-        return replace(self, scoring=replace(self.scoring, scores=scores, stored=stored))
+            values = {key: score_of(name, scorer, run) for key, run in self._succeeded.items()}
+            results = results._with(name, values)
+        return results
 
     def read_answers(self, read: Callable[[str], object]) -> "SweepResults":
         """Find final answers with your own function, from a reply to its answer or None."""
         found: dict[RunKey, str | None] = {}
-        for key, run in self._sound.items():
+        for key, run in self._succeeded.items():
             if not isinstance(answer := read(run.answer), str | Real | None):
                 raise WorkbenchError(f"An answer is text, a number or None, not {answer!r:.60}.")
             found[key] = None if answer is None else answers.canonical(answer) or None
-        self._save("final_answer", found)
-        return replace(self, scoring=replace(self.scoring, read=found))
+        return self._with(FINAL_ANSWER, found)
 
     def metric(self, name: str) -> Metric:
         """The built-in metric or scorer of this name."""
@@ -190,7 +200,7 @@ class SweepResults(Shown):
 
     def groups(self, by: Names | None = None) -> list[Group]:
         """The distinct runs at each combination of the axes in `by`; all settings by default."""
-        axes = list(map(self._axis, _listed(self.axes if by is None else by)))
+        axes = list(map(self._axis, _names(self.axes if by is None else by)))
         runs: dict[tuple[Any, ...], dict[Any, SweepRun]] = defaultdict(dict)
         for row in self.rows.values():
             runs[tuple(self._value(row, axis) for axis in axes)][row.run.key] = row.run
@@ -240,9 +250,8 @@ class SweepResults(Shown):
         """The winning setting, and whether prompts that did not pick it confirm the win."""
         measure = self.metric(metric)
         lower = measure.lower_is_better if lower_is_better is None else lower_is_better
-        won, value, held_out, rivals = pick(self.groups(), measure, lower, confidence)
-        sampler = next(v.sampler for v, run in self.rows.values() if run is won.runs[0])
-        return Winner(sampler, dict(won.values), won.label, metric, value, held_out, rivals)
+        samplers = {variant.id: variant.sampler for variant in self.plan.variants}
+        return pick(self.groups(), samplers, measure, lower, confidence)
 
     def scaling(
         self, methods: Names | None = None, ks: Sequence[int] | None = None
@@ -259,13 +268,13 @@ class SweepResults(Shown):
         most = min(counts, default=1)
         ks = sorted({most, *(2**n for n in range(most.bit_length()))}) if ks is None else ks
         if methods is None:
-            confident = not any(math.isnan(run.confidence) for run in self._sound.values())
+            confident = not any(math.isnan(run.confidence) for run in self._succeeded.values())
             votes = ["maj", *["deepconf"] * confident] if self.scoring.right_answers else []
             methods = [*votes, "best", "pass"]
         frames = []
         for k in ks:
             tokens = [self.metric(f"tokens@{k}").value(group.succeeded) for group in groups]
-            for method in _listed(methods):
+            for method in _names(methods):
                 kind, colon, detail = method.partition(":")
                 found = self.summary(name := f"{kind}@{k}{colon}{detail}").frame
                 columns = {"setting": [g.label for g in groups], "method": method, "k": k}
@@ -339,18 +348,19 @@ class SweepResults(Shown):
         return f"<SweepResults: {'; '.join(str(fact) for fact in facts if fact)}>"
 
     def _metrics(self, names: Names) -> list[Metric]:
-        if not (chosen := _listed(names)):
+        if not (chosen := _names(names)):
             raise WorkbenchError(f"No metric was named. Choose from {', '.join(BUILT_IN)}.")
         return list(map(self.metric, chosen))
 
     @cached_property
-    def _sound(self) -> dict[RunKey, SweepRun]:
+    def _succeeded(self) -> dict[RunKey, SweepRun]:
         return {run.key: run for _, run in self.rows.values() if not run.failed}
 
     def _source(self, row: int) -> tuple["SweepResults", int]:
         return self.sources[row] if self.sources else (self, row)
 
-    def _save(self, name: str, values: Mapping[RunKey, Any]) -> None:
+    def _with(self, name: str, values: Mapping[RunKey, Any]) -> "SweepResults":
+        """These results with a scorer's values, which each model's store keeps too."""
         by_store: dict[Path, dict[RunKey, Any]] = defaultdict(dict)
         for index, (_, run) in self.rows.items():
             source, row = self._source(index)
@@ -358,6 +368,8 @@ class SweepResults(Shown):
                 by_store[source.store][source.rows[row].run.key] = values[run.key]
         for folder, own in by_store.items():
             save_scores(folder, name, own)
+        given, stored = {**self.scoring.given, name: values}, self.scoring.stored - {name}
+        return replace(self, scoring=Scoring(self.scoring.runs, given, stored))
 
     def _axis(self, name: str, *others: str) -> str:
         """The name in tables of a setting, or of a prompts' column by either of its names."""
@@ -392,5 +404,5 @@ class SweepResults(Shown):
         )
 
 
-def _listed(names: Names | Mapping[str, Any]) -> list[str]:
+def _names(names: Names | Mapping[str, Any]) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))

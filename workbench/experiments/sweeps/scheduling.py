@@ -5,29 +5,27 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from workbench.caching.budgets import MIB, budget
 from workbench.caching.lossy.policy import reading_of
-from workbench.experiments.analysis.confidence import Confidence
-from workbench.experiments.analysis.sweep_run import RunKey, SweepRun
+from workbench.experiments.analysis.sweep_run import Confidence, RunKey, SweepRun
+from workbench.experiments.sweeps.prompts import SweepPrompt
 from workbench.generation.batcher import MAX_ROWS, Batcher
 from workbench.generation.request import Request
 from workbench.generation.run import Run
 from workbench.models.model import Model
-from workbench.models.text.prompts import Prompt
 
 # More runs start while fewer than this are open. Any wider gains little speed, and only delays
 # the first results.
 IN_FLIGHT = 64
 
 
-class Job(NamedTuple):
+class SweepJob(NamedTuple):
     key: RunKey
     request: Request
-    prompt: Prompt
+    prompt: SweepPrompt
     written: tuple[int, ...] = ()  # Its tokens from before an interrupt.
-    with_confidence: bool = False
 
 
 class Progress(NamedTuple):
@@ -64,17 +62,17 @@ class Work:
         )
 
 
-def blocks_of(jobs: Sequence[Job], size: int = MAX_ROWS) -> list[list[Job]]:
+def blocks_of(jobs: Sequence[SweepJob], size: int = MAX_ROWS) -> list[list[SweepJob]]:
     """Jobs that should start together: one prompt, read in one way, up to `size` at a time.
 
     Runs of one seed share the most, so they are never parted. Prompts that begin alike follow
     each other, and each resumes from the one before.
     """
 
-    def start(job: Job) -> tuple[str, list[int]]:
-        return repr(reading_of(job.request.policy)), job.prompt.tokens
+    def start(job: SweepJob) -> tuple[str, list[int]]:
+        return repr(reading_of(job.request.policy)), job.prompt.encoded.tokens
 
-    blocks: list[list[Job]] = []
+    blocks: list[list[SweepJob]] = []
     for _, same_prompt in groupby(sorted(jobs, key=lambda job: (start(job), job.key.seed)), start):
         blocks.append([])
         for _, same_seed in groupby(same_prompt, lambda job: job.key.seed):
@@ -86,14 +84,14 @@ def blocks_of(jobs: Sequence[Job], size: int = MAX_ROWS) -> list[list[Job]]:
 
 
 def run_jobs(
-    model: Model, jobs: Sequence[Job], max_bytes: int | None = None
+    model: Model, jobs: Sequence[SweepJob], max_bytes: int | None = None, draft: Any = None
 ) -> Generator[Progress, None, None]:
     """Generate every job, reporting after each step of the batcher."""
     waiting = deque(blocks_of(jobs))
     if max_bytes is None:
         max_bytes = budget(model, 384 * MIB, 1 / 4)
     batcher = Batcher(model, max_bytes=max_bytes)
-    running: dict[Run, Job] = {}
+    running: dict[Run, SweepJob] = {}
 
     def started() -> list[SweepRun]:
         return [_summary(run, job) for run, job in running.items() if len(run.trace)]
@@ -102,7 +100,7 @@ def run_jobs(
         while waiting or running:
             while waiting and len(running) < IN_FLIGHT:
                 for job in waiting.popleft():
-                    running[batcher.add_run(_start(model, job))] = job
+                    running[batcher.add_run(_start(model, job, draft))] = job
             with model.lock:  # Another thread's tokens are not this sweep's work.
                 before = model.tokens_processed
                 batcher.step()
@@ -117,18 +115,21 @@ def run_jobs(
         batcher.close("interrupted")
 
 
-def _start(model: Model, job: Job) -> Run:
+def _start(model: Model, job: SweepJob, draft: Any) -> Run:
+    request = replace(job.request, draft=draft) if draft else job.request
     # The tokens alone do not say what a ban ruled out at each step, so such a run starts again.
-    given = () if job.request.ban else job.written
-    run = Run(model, job.request, job.prompt, given=given, origin="sampled")
-    if job.with_confidence:
-        run.on_draw = Confidence(job.request.max_tokens)
+    given = () if request.ban else job.written
+    run = Run(model, request, job.prompt.encoded, given=given, origin="sampled")
+    if job.prompt.columns.get("expected") is not None:
+        run.on_draw = Confidence(request.max_tokens)
     return run
 
 
-def _summary(run: Run, job: Job) -> SweepRun:
-    return replace(
-        SweepRun.from_trace(job.key, job.request.prompt, run.trace),
+def _summary(run: Run, job: SweepJob) -> SweepRun:
+    return SweepRun.from_trace(
+        job.key,
+        trace=run.trace,
         cache_bytes=math.nan if run.cache_bytes is None else run.cache_bytes,
         confidence=run.on_draw.lowest() if isinstance(run.on_draw, Confidence) else math.nan,
+        **job.prompt.run_fields,
     )

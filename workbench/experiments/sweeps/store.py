@@ -14,7 +14,7 @@ import fcntl
 import json
 import os
 import platform
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -23,10 +23,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from workbench.atomic import PathLike, atomic_path, write_text
+from workbench.atomic import atomic_path, write_text
 from workbench.errors import WorkbenchError, notice
 from workbench.experiments.analysis.sweep_run import RunKey, SweepRun
-from workbench.experiments.sweeps.plan import Plan, Variant, digest, identity_of
+from workbench.experiments.sweeps.plan import Plan, Variant, digest
 from workbench.files.text import read_json
 from workbench.generation.options import is_saved_amateur, saved_form, saved_options
 from workbench.generation.remote import Remote
@@ -36,7 +36,7 @@ from workbench.sampling.constraints.schemas import is_wrapped
 
 FORMAT, VERSION = "mlx-workbench-sweep", 2
 MANIFEST, FAILED, SCORES, LOCK = "_manifest.json", "_failed", "_scores", "_lock"
-UNFINISHED = "_unfinished.parquet"
+UNFINISHED, _PARTS = "_unfinished.parquet", "part-*.parquet"
 LIBRARIES = ("mlx-workbench", "mlx", "mlx-lm", "numpy", "transformers")
 
 _KEY = {"prompt_id": pa.string(), "variant_id": pa.string(), "seed": pa.uint64()}
@@ -44,19 +44,18 @@ _RUN = {
     "tokens": pa.list_(pa.int32()),
     **dict.fromkeys(["text", "answer", "finish_reason", "error"], pa.string()),
     **dict.fromkeys(["surprise", "distortion"], pa.float64()),
+    **dict.fromkeys(["prompt_positions", "cache_bytes", "confidence"], pa.float64()),  # Format 2.
 }
-_SINCE_2 = dict.fromkeys(["prompt_positions", "cache_bytes", "confidence"], pa.float64())
 # For people who read the files directly. We read these from the manifest.
 _LEGIBLE = dict.fromkeys(["prompt", "sampler", "cache_policy"], pa.string())
-_SCHEMA = pa.schema(_LEGIBLE | _KEY | _RUN | _SINCE_2)
+_SCHEMA = pa.schema(_LEGIBLE | _KEY | _RUN)
 
 
 class Store:
-    """A store that is open for writing, with its `variants`, `runs` and `unfinished` runs."""
+    """A store that is open for writing. `runs` are those that succeeded or are unfinished."""
 
     def __init__(self, folder: Path, model: Model | Remote, plan: Plan) -> None:
-        self.folder = folder
-        self._manifest: dict[str, Any] = _manifest_of(plan) | {"variants": {}}
+        self.folder, self._manifest = folder, _manifest_of(plan)
         if (folder / MANIFEST).exists():
             old = _read_manifest(folder)
             check_same_model(old["model"], model, folder)
@@ -64,66 +63,89 @@ class Store:
             if isinstance(amateur, Model) and saved and is_saved_amateur(amateur, saved):
                 self._manifest["options"]["amateur"] = saved
             self._manifest = _merged(old, self._manifest, folder)
-        self.variants = _variants(self._manifest, folder)
-        self.runs = _read_runs(_parts(folder), self._manifest)
-        self.unfinished = _read_runs(list(folder.glob(UNFINISHED)), self._manifest)
-        self._by_id = {variant.id: variant for variant in self.variants}
+        stored = _plan_in(self._manifest, folder)
+        self.variants = stored.variants
+        self.runs = _read_runs([*folder.glob(UNFINISHED), *folder.glob(_PARTS)], stored)
+        self._legible: dict[str, dict[str, str]] = {}  # By variant id.
 
     def describe(self, plan: Plan) -> None:
         """Write the manifest, once the plan's variants have their final ids."""
-        self._by_id |= {variant.id: variant for variant in plan.variants}
+        for v in (*self.variants, *plan.variants):
+            self._legible[v.id] = {"sampler": repr(v.sampler), "cache_policy": v.policy_name}
         self._manifest["variants"] |= {variant.id: variant.to_json() for variant in plan.variants}
         write_text(self.folder / MANIFEST, json.dumps(self._manifest, indent=1))
 
     def add(self, runs: Sequence[SweepRun]) -> None:
-        """Keep runs that have ended. Adding the same ones again doubles nothing."""
+        """Take in runs, and write those that have ended. Adding them again doubles nothing."""
         for folder, failed in ((self.folder, False), (self.folder / FAILED, True)):
-            if part := [run for run in runs if run.failed == failed]:
-                folder.mkdir(exist_ok=True)
+            if part := [run for run in runs if run.failed == failed and not run.unfinished]:
                 name = f"part-{digest([run.key for run in part])}.parquet"
-                _write(folder / name, part, self._by_id)
-        self.runs |= {run.key: run for run in runs}
+                _write(folder / name, self._table(part))
+        self.runs |= {run.key: run for run in runs if not run.failed}
 
-    def keep_unfinished(self, runs: Iterable[SweepRun]) -> None:
-        """Keep the longest text so far of each run, and drop those that have since finished."""
-        by_length = sorted([*self.unfinished.values(), *runs], key=lambda run: len(run.tokens))
-        self.unfinished = {
-            run.key: run
-            for run in by_length
-            if run.key not in self.runs or self.runs[run.key].failed
-        }
-        if self.unfinished:
-            _write(self.folder / UNFINISHED, list(self.unfinished.values()), self._by_id)
+    def save_unfinished(self) -> None:
+        """Write the tokens so far of the runs that have not ended."""
+        if unfinished := [run for run in self.runs.values() if run.unfinished]:
+            _write(self.folder / UNFINISHED, self._table(unfinished))
         else:
             (self.folder / UNFINISHED).unlink(missing_ok=True)
+
+    def _table(self, runs: Sequence[SweepRun]) -> pa.Table:
+        records = [
+            {"prompt": run.prompt if isinstance(run.prompt, str) else json.dumps(run.prompt)}
+            | self._legible[run.key.variant_id]
+            | run.key._asdict()
+            | {name: getattr(run, name) for name in _RUN}
+            for run in runs
+        ]
+        return pa.Table.from_pylist(records, _SCHEMA)
 
 
 @contextmanager
 def open_store(folder: Path, model: Model | Remote, plan: Plan) -> Iterator[Store]:
     """Create or resume a store, and keep other writers out."""
-    with _locked(folder):
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        foreign = any(file.name != LOCK and file.name[0] != "." for file in folder.iterdir())
+        if foreign and not (folder / MANIFEST).exists():
+            raise WorkbenchError(
+                f"{folder} holds other files and no {MANIFEST}. Give store a new or empty folder. "
+                "If it is a store of several models, pass a list or mapping of them."
+            )
+        lock = (folder / LOCK).open("a")
+    except OSError as error:
+        raise WorkbenchError(
+            f"Cannot use {folder} as a store: {error.strerror}. Give a writable folder."
+        ) from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Released if the process dies.
+        except BlockingIOError:
+            raise WorkbenchError(
+                f"Another sweep is writing to {folder}. Wait for it, or read it with wb.load_sweep."
+            ) from None
         yield Store(folder, model, plan)
 
 
-def read_store(path: PathLike) -> tuple[Plan, dict[RunKey, SweepRun]]:
-    """A store's plan, with variants rebuilt from their descriptions, and each of its runs once."""
-    folder = store_folder(path)
-    files = _parts(folder)  # Listed first: a writer's manifest is then new enough for all of them.
-    manifest = _read_manifest(folder)
-    variants = _variants(manifest, folder)
-    plan = Plan(
-        manifest["model"],
-        saved_options(manifest["options"]),
-        manifest["prompts"],
-        variants,
-        manifest["columns"],
-    )
-    return plan, _read_runs(files, manifest)
+def read_store(folder: Path) -> tuple[Plan, dict[RunKey, SweepRun]]:
+    """A store's plan, and each run that has ended. A success takes the place of a failure."""
+    # Listed first: a writer's manifest is then new enough for all of them.
+    files = [*folder.glob(f"{FAILED}/{_PARTS}"), *folder.glob(_PARTS)]
+    plan = _plan_in(_read_manifest(folder), folder)
+    return plan, _read_runs(files, plan)
 
 
-def stored_options(folder: Path) -> dict[str, Any]:
+def stored_options(folder: Path | None) -> dict[str, Any]:
     """The options of the store in `folder`, if there is one."""
-    return saved_options(_read_manifest(folder)["options"]) if (folder / MANIFEST).is_file() else {}
+    if folder is None or not (folder / MANIFEST).is_file():
+        return {}
+    return saved_options(_read_manifest(folder)["options"])
+
+
+def identity_of(model: Model | Remote) -> dict[str, Any]:
+    """What a store records of its model."""
+    known = {name: getattr(model, name) for name in ("name", "revision", "fingerprint")}
+    return known | {"eos_ids": list(model.eos_ids), "max_positions": model.max_positions}
 
 
 def check_same_model(stored: Mapping[str, Any], model: Model | Remote, where: object) -> None:
@@ -147,39 +169,11 @@ def store_folder(path: object) -> Path:
     return Path(path).expanduser()
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        foreign = any(file.name != LOCK and file.name[0] != "." for file in folder.iterdir())
-        if foreign and not (folder / MANIFEST).exists():
-            raise WorkbenchError(
-                f"{folder} holds other files and no {MANIFEST}. Give store a new or empty folder. "
-                "If it is a store of several models, pass a list or mapping of them."
-            )
-        lock = (folder / LOCK).open("a")
-    except OSError as error:
-        raise WorkbenchError(
-            f"Cannot use {folder} as a store: {error.strerror}. Give a writable folder."
-        ) from error
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # It dies with its process.
-        except BlockingIOError:
-            raise WorkbenchError(
-                f"Another sweep is writing to {folder}. Wait for it, or read it with wb.load_sweep."
-            ) from None
-        yield
-
-
 def _manifest_of(plan: Plan) -> dict[str, Any]:
     versions = {name: version(name) for name in LIBRARIES} | {"python": platform.python_version()}
     manifest = {"format": FORMAT, "version": VERSION, "versions": [versions], "model": plan.model}
-    manifest |= {
-        "options": saved_form(plan.options),
-        "prompts": plan.prompts,
-        "columns": plan.columns,
-    }
+    manifest |= {"options": saved_form(plan.options), "prompts": plan.prompts}
+    manifest |= {"columns": plan.columns, "variants": {}}
     if plan.options.get("mix"):
         raise WorkbenchError("A store cannot tell whether your mix has changed. Leave store out.")
     try:
@@ -214,11 +208,13 @@ def _merged(old: dict[str, Any], new: dict[str, Any], folder: Path) -> dict[str,
     return new | grown | {"versions": versions}
 
 
-def _variants(manifest: Mapping[str, Any], folder: Path) -> list[Variant]:
+def _plan_in(manifest: Mapping[str, Any], folder: Path) -> Plan:
     try:
-        return [Variant.from_json(*saved) for saved in manifest["variants"].items()]
+        variants = [Variant.from_json(*saved) for saved in manifest["variants"].items()]
     except (AttributeError, KeyError, TypeError) as error:
         raise _damaged_manifest(folder, error) from None
+    options = saved_options(manifest["options"])
+    return Plan(manifest["model"], options, manifest["prompts"], variants, manifest["columns"])
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -248,24 +244,17 @@ def _damaged_manifest(folder: Path, cause: object) -> WorkbenchError:
     )
 
 
-def _parts(folder: Path) -> list[Path]:
-    """Failures come first, so that a later success takes their place."""
-    return [*folder.glob(f"{FAILED}/part-*.parquet"), *folder.glob("part-*.parquet")]
-
-
-def _read_runs(files: Sequence[Path], manifest: Mapping[str, Any]) -> dict[RunKey, SweepRun]:
-    runs = {}
+def _read_runs(files: Sequence[Path], plan: Plan) -> dict[RunKey, SweepRun]:
+    """Of two runs with one key, that of the later file."""
+    runs, variant_ids = {}, {variant.id: variant.id for variant in plan.variants}
     for file in files:
         with _reading(file, "and sweep again") as table:
             for record in table.drop_columns(list(_LEGIBLE)).to_pylist():
-                key = RunKey(*map(record.pop, _KEY))
-                if key.variant_id not in manifest["variants"]:
-                    raise KeyError(key.variant_id)
+                prompt_id, variant_id, seed = map(record.pop, _KEY)
+                key = RunKey(prompt_id, variant_ids[variant_id], seed)  # An unknown id raises.
                 record["tokens"] = tuple(record["tokens"])
-                columns = manifest["columns"].get(key.prompt_id, {})
-                runs[key] = SweepRun(
-                    key, manifest["prompts"][key.prompt_id], **record, columns=columns
-                )
+                record["columns"] = plan.columns.get(prompt_id, {})
+                runs[key] = SweepRun(key, plan.prompts[prompt_id], **record)
     return runs
 
 
@@ -301,23 +290,12 @@ def save_scores(folder: Path, name: str, values: Mapping[RunKey, Any]) -> None:
             n: pa.array([getattr(key, n) for key in values], kind) for n, kind in _KEY.items()
         }
         table = pa.table(columns | {"name": [name] * len(values), "value": list(values.values())})
-        (folder / SCORES).mkdir(exist_ok=True)
-        with atomic_path(folder / SCORES / f"score-{digest(name)}.parquet") as partial:
-            pq.write_table(table, partial, write_page_checksum=True)
+        _write(folder / SCORES / f"score-{digest(name)}.parquet", table)
     except (OSError, WorkbenchError) as error:  # Someone else's store can still be scored.
         notice(f"{name} is not kept in the store: {error}")
 
 
-def _write(file: Path, runs: Sequence[SweepRun], variants: Mapping[str, Variant]) -> None:
-    records = [
-        {
-            "prompt": run.prompt if isinstance(run.prompt, str) else json.dumps(run.prompt),
-            "sampler": repr(variants[run.key.variant_id].sampler),
-            "cache_policy": variants[run.key.variant_id].policy_name,
-            **run.key._asdict(),
-            **{name: getattr(run, name) for name in _RUN | _SINCE_2},
-        }
-        for run in runs
-    ]
+def _write(file: Path, table: pa.Table) -> None:
+    file.parent.mkdir(exist_ok=True)
     with atomic_path(file) as partial:
-        pq.write_table(pa.Table.from_pylist(records, _SCHEMA), partial, write_page_checksum=True)
+        pq.write_table(table, partial, write_page_checksum=True)

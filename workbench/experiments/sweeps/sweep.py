@@ -11,22 +11,16 @@ from typing import Any, Literal
 
 from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError, notice, one_of, whole_number
-from workbench.experiments.analysis.scoring import Scoring
-from workbench.experiments.analysis.tables import tidy
 from workbench.experiments.arguments import several, several_texts
 from workbench.experiments.sweeps import cluster
 from workbench.experiments.sweeps.model_axis import folder_of, joined, named_models, stored_labels
-from workbench.experiments.sweeps.plan import (
-    Plan,
-    encode,
-    identity_of,
-    plain_prompt,
-    variants_of,
-)
+from workbench.experiments.sweeps.plan import Plan, variants_of
+from workbench.experiments.sweeps.prompts import read_prompts
 from workbench.experiments.sweeps.results import LabelledRun, SweepResults
 from workbench.experiments.sweeps.session import Session
 from workbench.experiments.sweeps.store import (
     check_same_model,
+    identity_of,
     read_scores,
     read_store,
     store_folder,
@@ -36,7 +30,7 @@ from workbench.generation.options import INHERITED, fresh_seed
 from workbench.generation.remote import Remote
 from workbench.generation.request import Request, check_same_tokens
 from workbench.models.model import Model
-from workbench.models.text.prompts import CLOCK, Prompt, reads_clock
+from workbench.models.text.prompts import CLOCK, reads_clock
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.stage import Stage
 from workbench.sampling.stages.catalogue import SETTINGS
@@ -107,52 +101,44 @@ def sweep(
         if options.get("amateur") or options.get("mix"):
             raise WorkbenchError("An amateur or a mix stays in this process. Leave executor out.")
     folder = None if store is None else store_folder(store)
-    if folder and options.get("stop"):  # A resumed store keeps its own rule.
-        for label in models:
-            stored = stored_options(folder_of(folder, label))
-            options = {"stop_in_thinking": stored.get("stop_in_thinking", False)} | options
+    folders = {label: folder and folder_of(folder, label) for label in models}
+    if options.get("stop"):  # A resumed store keeps its own rule.
+        stored = stored_options(next(iter(folders.values())))
+        options = {"stop_in_thinking": stored.get("stop_in_thinking", False)} | options
     options = _options(options | {"max_tokens": max_tokens})
-    listed, policies = several_texts("prompts", prompts), several("cache_policy", cache_policy)
-    if not isinstance(samplers, Mapping | None):
+    prompts, policies = several_texts("prompts", prompts), several("cache_policy", cache_policy)
+    if samplers is not None and not (isinstance(samplers, Mapping) and samplers):
         samplers = several("samplers", samplers)
-    seed_list, sessions = _seeds(seeds), {}
+    draft, seeds, sessions = Request("", draft=draft).draft, _seeds(seeds), {}
     for label, each in models.items():
         if isinstance(each, Remote):
             if executor is not None or draft is not None:
                 raise WorkbenchError("A server does its own work. Leave executor and draft out.")
-            variants = variants_of(
-                each.sampler if samplers is None else samplers, policies, each.fit
-            )
+            variants = variants_of(samplers or [each.sampler], policies, each.fit)
         else:
-            own = Sampler.for_model(each, think=options["think"]) if samplers is None else samplers
+            own = samplers or [Sampler.for_model(each, think=options["think"])]
             variants = variants_of(own, policies)
             each.probe_again()
-        if len(models) * len(listed) * len(variants) * len(seed_list) > MAX_RUNS:
+            if isinstance(draft, Model):
+                check_same_tokens(each, draft, "draft")
+        if len(models) * len(prompts) * len(variants) * len(seeds) > MAX_RUNS:
             raise WorkbenchError(
                 f"This sweep is past the limit of {MAX_RUNS:,} runs. Split it by prompts or seeds."
             )
-        if isinstance(Request("", draft=draft).draft, Model):
-            check_same_tokens(each, draft, "draft")  # type: ignore[arg-type]
-        dated = _with_date(options, each, folder and folder_of(folder, label))
-        given, columns = _prompts(each, listed, dated)
-        plain = {key: prompt for key, prompt, _ in given}
-        plan = Plan(identity_of(each), dated, plain, variants, columns)
-        sessions[label] = Session(each, plan, given, seed_list, draft)
-    parts = {}
+        dated = _with_date(options, each, folders[label])
+        read = read_prompts(each, prompts, dated)
+        given, columns = {p.id: p.given for p in read}, {p.id: p.columns for p in read if p.columns}
+        plan = Plan(identity_of(each), dated, given, variants, columns)
+        sessions[label] = Session(each, plan, read, seeds, folders[label])
     try:
-        for label, session in sessions.items():
-            parts[label] = session.run(
-                folder and folder_of(folder, label), executor, max_bytes, progress
-            )
+        return joined({n: s.run(executor, max_bytes, draft, progress) for n, s in sessions.items()})
     except KeyboardInterrupt:
         notice(f"Interrupted. {_rescue(sessions, folder)}")
     except WorkbenchError as error:
-        if not any(not run.failed for each in sessions.values() for run in each.runs.values()):
+        if all(r.failed or r.unfinished for s in sessions.values() for r in s.runs.values()):
             raise
         raise WorkbenchError(f"{error} {_rescue(sessions, folder)}") from error
-    else:
-        return joined(parts)
-    # A new one, without the model's frames. Returning would pass part of a sweep for the whole.
+    # Raised anew for a short traceback. Returning would pass off part of a sweep as the whole.
     interrupt = KeyboardInterrupt()
     interrupt._render_traceback_ = lambda: ["KeyboardInterrupt"]  # type: ignore[attr-defined]
     raise interrupt
@@ -160,12 +146,12 @@ def sweep(
 
 def _rescue(sessions: Mapping[str, Session], folder: Path | None) -> str:
     """Keep the work of a sweep that stopped, in a new store if it had none; say how to resume."""
-    done = sum(not run.failed for each in sessions.values() for run in each.runs.values())
-    begun = sum(len(each.unfinished.keys() - each.runs.keys()) for each in sessions.values())
-    kept = f"Kept {done:,} finished and {begun:,} unfinished runs"
+    runs = [run for each in sessions.values() for run in each.runs.values() if not run.failed]
+    begun = sum(run.unfinished for run in runs)
+    kept = f"Kept {len(runs) - begun:,} finished and {begun:,} unfinished runs"
     if folder is not None:
         return f"{kept} in {folder}. To resume, run the same sweep again."
-    if not done + begun:
+    if not runs:
         return "No run had started."
     folder = Path(tempfile.mkdtemp(suffix=".sweep"))
     for label, session in sessions.items():
@@ -198,22 +184,16 @@ def _load(folder: Path, model: Model | Remote | None) -> SweepResults:
         runs, key=lambda k: (plan.prompt_index[k.prompt_id], place[k.variant_id], k.seed)
     )
     rows = [LabelledRun(variants[key.variant_id], runs[key]) for key in order]
-    scores = read_scores(folder)
-    read = scores.pop("final_answer", None)
-    scoring = Scoring(list(runs.values()), scores, read, frozenset(scores))
-    return SweepResults(plan, dict(enumerate(rows)), scoring, model, store=folder)
+    return SweepResults.of(plan, rows, read_scores(folder), model=model, store=folder)
 
 
 def _options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Every shared option, checked and with its default."""
+    known = [*INHERITED, "response_format", "seeds", "samplers", "store", "cache_policy"]
     for name in given:
         if name in SETTINGS:
             raise WorkbenchError(f"{name} is a sampler's setting. Pass wb.grid({name}=[...]).")
-        one_of(
-            "sweep option",
-            name,
-            [*INHERITED, "response_format", "seeds", "samplers", "store", "cache_policy"],
-        )
+        one_of("sweep option", name, known)
     request = Request("", **given)
     return {name: getattr(request, name) for name in INHERITED}
 
@@ -225,44 +205,9 @@ def _with_date(
     if isinstance(model, Remote) or options["chat"] is False or not reads_clock(model.tokenizer):
         return options
     date = {CLOCK: datetime.now().isoformat(timespec="seconds")}
-    if stored := folder and stored_options(folder):
+    if stored := stored_options(folder):
         date = {k: v for k, v in (stored.get("template_options") or {}).items() if k == CLOCK}
     return _options(options | {"template_options": date | (options["template_options"] or {})})
-
-
-def _prompts(
-    model: Model | Remote, prompts: Sequence[Any], options: Mapping[str, Any]
-) -> tuple[list[tuple[str, Any, Prompt]], dict[str, dict[str, Any]]]:
-    """Each prompt's id, plain form and tokens; and by id, the columns of those that have any."""
-    given, columns = [], dict[str, dict[str, Any]]()
-    for index, prompt in enumerate(prompts):
-        own = getattr(prompt, "columns", {})
-        if isinstance(prompt, Mapping) and "prompt" in prompt:
-            own = dict(prompt)
-            prompt = own.pop("prompt")
-        try:
-            prompt_id, encoded = encode(model, prompt, options)
-            own = {str(name): _cell(name, value) for name, value in own.items()}
-            if columns.setdefault(prompt_id, own) != own:
-                raise WorkbenchError(
-                    f"It repeats an earlier prompt, but with {own!r:.80} in place of "
-                    f"{columns[prompt_id]!r:.80}. Remove one of them."
-                )
-        except WorkbenchError as error:
-            raise WorkbenchError(f"Prompt {index}: {error}") from None
-        tokens = replace(encoded, find=None)
-        given.append((prompt_id, plain_prompt(prompt, encoded), tokens))
-    return given, {prompt_id: own for prompt_id, own in columns.items() if own}
-
-
-def _cell(name: str, value: Any) -> Any:
-    """A column's value in a form that JSON keeps and a table can group by."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if name == "expected" and isinstance(value, list | tuple):
-        return [_cell("each right answer", each) for each in value] or None
-    if not isinstance(value, str | int | float | None):
-        raise WorkbenchError(f"{name} must be text or a number, not {value!r:.60}.")
-    return None if value != value else tidy(value)  # NaN is a table's empty cell.
 
 
 def _seeds(seeds: Any) -> list[int]:

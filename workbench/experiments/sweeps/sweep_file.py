@@ -16,20 +16,12 @@ from workbench.files.prompts import load_prompts
 from workbench.files.text import read_text, scalar
 from workbench.generation.options import INHERITED
 from workbench.models.loading import load
+from workbench.sampling.constraints.grammar import RULES
 from workbench.sampling.sampler import Sampler
 
 MAX_BYTES = 2**20
 PASSED_ON = (*INHERITED, "response_format", "cache_policy", "draft", "max_bytes")
-TEXT_FIELDS = {
-    "negative_prompt",
-    "ban",
-    "stop",
-    "regex",
-    "choices",
-    "json_schema",
-    "response_format",
-    "gbnf",
-}
+TEXT_FIELDS = {*RULES, "response_format", "negative_prompt", "ban", "stop"}
 FIELDS = ["model", "prompts", "column", "expected", "keep", "grid", "samplers", "seeds", "store"]
 FIELDS += [*PASSED_ON, "metrics", "best", "plot_scaling"]
 
