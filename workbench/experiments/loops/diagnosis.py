@@ -15,6 +15,7 @@ from workbench.models.model import Model
 from workbench.sampling.engines.dialects import window_is_off
 from workbench.sampling.explanation import Explanation, Fate, Move
 from workbench.sampling.stage import Stage
+from workbench.sampling.stages.catalogue import built_in, is_off
 from workbench.sampling.unknown import Unknown, between, bounds
 from workbench.traces.step import Step
 from workbench.traces.trace import Trace
@@ -22,12 +23,7 @@ from workbench.traces.trace import Trace
 if TYPE_CHECKING:
     import pandas as pd
 
-# The stages against repetition, with the settings that turn each on.
-_PENALTIES = {
-    "penalties": ("repeat_penalty", "presence_penalty", "frequency_penalty"),
-    "dry": ("dry_multiplier",),
-    "no_repeat_ngram": ("no_repeat_ngram_size",),
-}
+_AGAINST_REPETITION = ("penalties", "dry", "no_repeat_ngram")
 _WINDOWS = {"penalties": "repeat_last_n", "dry": "dry_penalty_last_n"}
 
 
@@ -214,8 +210,7 @@ def _penalty_reasons(turn: list[Step], moves: list[list[Move | None]] | None) ->
 
 
 def _penalises(stage: Stage) -> bool:
-    switches = stage.given.keys() & _PENALTIES.get(stage.name, ())
-    return any(stage.given[name] != stage.settings[name].default for name in switches)
+    return stage.name in _AGAINST_REPETITION and built_in(stage) and not is_off(stage)
 
 
 def _short_window(stage: Stage, period: int) -> str | None:

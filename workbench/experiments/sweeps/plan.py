@@ -55,15 +55,14 @@ class Variant:
 
     @cached_property
     def own_stages(self) -> list[Stage]:
-        stages = [entry for entry in self.sampler.order or () if isinstance(entry, Stage)]
-        return [s for s in stages if not built_in(s)]
+        return [s for s in self.sampler.order or () if isinstance(s, Stage) and not built_in(s)]
 
     @property
     def own_code(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The addresses of the user's functions and options, in the sampler and in the policy."""
-        used = [each for s in self.own_stages for each in (*_code(s), *s.options.values())]
+        used = [(s.function, s.init, s.accept, *s.options.values()) for s in self.own_stages]
         rule = [self.policy.keep] if self.policy and self.policy.keep else []
-        return tuple(map(id, used)), tuple(map(id, rule))
+        return tuple(id(each) for stage in used for each in stage), tuple(map(id, rule))
 
     @property
     def own_code_names(self) -> str:
@@ -197,10 +196,6 @@ def variants_of(
             halves = (digest((said, code, call) if code else said) for said, code in parts)
             variants.append(replace(variant, id="-".join(halves)))
     return variants
-
-
-def _code(stage: Stage) -> tuple[object, ...]:
-    return stage.function, stage.init, stage.accept
 
 
 def _unsaved_rule(_: object) -> Any:
