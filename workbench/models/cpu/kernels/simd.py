@@ -214,6 +214,10 @@ def _read_floats(b: Any, stored: str, row: Any, k: Any) -> Any:
     halves = _load(b, _at(b, row, k, 2), ir.VectorType(_I16, LANES))
     if stored == "float16":
         return b.fpext(b.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), _VECTOR)
+    if "+avx512vbmi" in cpu_features():  # Where one permutation does the work of two steps.
+        wide = _shuffle(b, halves, halves.type(ir.Undefined), [*range(2 * LANES)])
+        upper = [i // 2 if i % 2 else 2 * LANES + i for i in range(2 * LANES)]
+        return b.bitcast(_shuffle(b, wide, wide.type(None), upper), _VECTOR)
     return b.bitcast(b.shl(b.zext(halves, _INTEGERS), _INTEGERS([16] * LANES)), _VECTOR)
 
 
