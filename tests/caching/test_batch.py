@@ -1,3 +1,5 @@
+import copy
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -12,6 +14,7 @@ from tests.support import examples
 from workbench.caching.attention import Plain
 from workbench.caching.budgets import Footprint
 from workbench.caching.kinds import KINDS, contents, layers_of
+from workbench.caching.layer import Extent
 from workbench.caching.stepping import Feed, extend_together, passes, step
 from workbench.models.tiny import ARCHITECTURES
 
@@ -71,6 +74,114 @@ def test_lossy_rows_get_the_very_bits_of_single_steps(architecture, policy, roun
     play(model, rounds[:4], stepped, policy, tolerance=0)
 
 
+# For each round: rows that end, rows that fork, new rows' prompts, and a row that sits it out.
+turnovers = st.lists(
+    st.tuples(
+        st.sets(st.integers(0, 7), max_size=3),
+        st.lists(st.integers(0, 7), max_size=3),
+        st.lists(st.integers(1, 9), max_size=2),
+        st.integers(0, 15),
+    ),
+    min_size=4,
+    max_size=7,
+)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "policy", "options", "tolerance"),
+    [
+        ("llama", None, {}, 1e-4),
+        ("llama", "q8", {}, 0),
+        ("llama", "h2o8", {}, 1e-4),
+        ("gemma3_text", None, {"kernels": False}, 1e-4),
+        ("llama", None, {"kernels": False, "dtype": "bfloat16"}, 0.2),  # Only MLX copies these.
+    ],
+)
+@settings(max_examples=examples(3))
+@given(turnovers=turnovers)
+def test_rows_that_take_the_places_of_ended_ones_keep_their_logits(
+    architecture, policy, options, tolerance, turnovers
+):
+    model, random = tiny(architecture, **options), np.random.default_rng(0)
+
+    def begin(length):
+        context = wb.Context(model, policy=policy)
+        context.extent = Extent(12, 40)
+        context.extend(random.integers(256, size=length))
+        return context
+
+    def check(context, logits):
+        alone = wb.Context(model, policy=policy).extend(context.tokens)
+        np.testing.assert_allclose(logits, alone, rtol=0, atol=tolerance)
+
+    live, left_behind = [begin(length) for length in (9, 3, 6, 9)], []
+    for ends, forks, prompts, rests in turnovers:
+        left_behind += [context.fork() for context in live[rests + 1 : rests + 2]]
+        live += [live[index % len(live)].fork() for index in forks] + list(map(begin, prompts))
+        live = [context for index, context in enumerate(live) if index not in ends] or [begin(2)]
+        rows = live[:rests] + live[rests + 1 :]
+        found = extend_together(rows, random.integers(256, size=(len(rows), 1)))
+        list(map(check, rows, (logits[0] for logits in found)))
+        del rows  # An ended row is vacant only once nothing refers to its context.
+    for context in live + left_behind:
+        check(context, context.extend([1]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_row_takes_over_from_one_that_ended_in_nan_without_a_copy_of_the_batch(dtype):
+    model = wb.tiny(kernels=dtype == "float32", dtype=dtype)
+    model.module.model.embed_tokens.weight[255] = mx.nan
+    contexts = [wb.Context(model) for _ in range(4)]
+    contexts[0]._batching = lambda: "any"  # The trial would meet the NaN.
+    extend_together(contexts[:3], [range(9), [255] * 9, range(20, 29)])
+    buffer = contexts[0]._state.cache.batch.layers[0].parts[0]
+    alone = wb.Context(model).extend_all([3, 4, 5])
+    contexts[3].extend([3, 4])
+    del contexts[1]
+    found = extend_together(contexts, [[1], [2], [5]])
+    assert [context._state.cache.row for context in contexts] == [0, 2, 1]
+    assert contexts[0]._state.cache.batch.layers[0].parts[0] is buffer
+    assert np.isfinite(alone[-1, :255]).all()
+    np.testing.assert_allclose(found[2][0], alone[-1], atol=1e-4 if model.kernels else 0.2)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_forks_that_go_on_by_turns_never_write_to_the_same_slots(rows):
+    model = tiny("llama")
+    contexts = [wb.Context(model) for _ in range(rows)]
+    extend_together(contexts, [range(8)] * rows)
+    forks = [context.fork() for context in contexts]
+    for token, turn in enumerate([contexts, forks, contexts, forks]):
+        found = extend_together(turn, [[100 + token]] * rows)
+        np.testing.assert_allclose(found[-1], fresh(model, turn[-1].tokens)[-1:], atol=1e-4)
+
+
+def test_a_fork_from_passes_ago_keeps_its_row():
+    model = tiny("llama")
+    contexts = [wb.Context(model) for _ in range(3)]
+    extend_together(contexts, [range(8), range(10, 18), range(20, 28)])
+    fork = contexts[0].fork()
+    for _ in range(2):
+        extend_together(contexts, [[1]] * 3)
+    del contexts[0]
+    extend_together(contexts, [[2]] * 2)
+    np.testing.assert_allclose(fork.extend([3]), fresh(model, fork.tokens)[-1], atol=1e-4)
+
+
+def test_appending_in_place_spares_what_a_user_has_made_of_the_cache():
+    model = tiny("llama")
+    context = wb.Context(model)
+    context.extend(range(8))
+    cache = context.cache
+    model.module(mx.array([[50]]), cache=cache)
+    mx.eval([layer.state for layer in cache])
+    longer = copy.deepcopy(cache)  # It shares the buffers, and uses one more slot of them.
+    stock.trim_prompt_cache(cache, 1)
+    context.extend([60])
+    found = np.array(model.module(mx.array([[7]]), cache=longer))[0, 0]
+    np.testing.assert_allclose(found, fresh(model, [*range(8), 50, 7])[-1], atol=1e-4)
+
+
 class Fading(stock.KVCache):
     """Differs from its base only further on than a trial looks."""
 
@@ -103,7 +214,7 @@ def test_padding_may_outlast_the_part_of_a_stock_pass_that_skips_the_head(layout
     extend_together(contexts[1:], [text[:held] for text in texts[1:]])
     ends = [c.stage(text[len(c) :]) for c, text in zip(contexts, texts, strict=True)]
     feeds = [Feed(*each) for each in zip(contexts, ends, (3, 1, 2), strict=True)]
-    assert passes(feeds) == [feeds]
+    assert len(passes(feeds)) == 1
     for context, text, rows in zip(contexts, texts, step(feeds), strict=True):
         alone = wb.Context(model, policy=policy).extend_all([*text, 7])
         np.testing.assert_allclose(rows, alone[-1 - len(rows) : -1], atol=1e-4)

@@ -1,14 +1,17 @@
 """Several rows' caches as one. Each kind of layer does its own merging, trimming and splitting."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any
+from weakref import WeakSet
 
 import mlx.core as mx
 import numpy as np
 
 from workbench.caching.kinds import kind_of, layers_of, nested_like
-from workbench.caching.layer import BatchLayer, Cache, Layer
+from workbench.caching.layer import BatchLayer, Cache, Extent, Layer, shallow
 
 
 class Batch:
@@ -16,6 +19,9 @@ class Batch:
 
     `sources` are cut back to `lengths`, and their new tokens follow so many slots of `padding`.
     `empty` is a cache of the same layout, as the model makes it.
+
+    A batch goes on in the buffers of its host, the batch that most of its rows come from, if the
+    other rows can take places there to which no `Seat` refers any longer.
     """
 
     def __init__(
@@ -24,24 +30,29 @@ class Batch:
         lengths: list[int],
         padding: list[int],
         empty: Cache,
+        extent: Extent,
     ) -> None:
         self.width, self.empty = len(sources), empty
-        self._continued = False  # Only one later batch may append to these buffers.
-        self.vacant: set[int] = set()  # Rows that no context will read again.
-        blocks: list[tuple[list[BatchLayer], list[int]]] = []
-        for _, run in groupby(sources, lambda s: id(s.batch if isinstance(s, Seat) else s)):
-            first, *_ = block = list(run)
-            if isinstance(first, Seat):
-                blocks.append((first.batch.layers, [seat.row for seat in block]))  # type: ignore[union-attr]
-            else:
-                own = [kind_of(layer).batched(layer) for layer in layers_of(first)]
-                blocks.append((own, [0] * len(block)))  # type: ignore[arg-type]
+        self._is_host = False  # Only one later batch may append to these buffers.
+        host = _host_of(sources)
+        moved = {place for place, source in enumerate(sources) if _row_in(host, source) != place}
+        if host and moved and any(seat.row in moved for seat in host._seats):
+            host = None
+        self._seats: WeakSet[Seat] = host._seats if host else WeakSet()  # Of all in these buffers.
         self.layers: list[BatchLayer]
-        if isinstance(first, Seat) and len(blocks) == 1 and first.batch._hand_on(blocks[0][1]):
-            self.layers = [layer.continued(blocks[0][1]) for layer in first.batch.layers]
+        if host:
+            host._is_host = True
+        if host and not moved and host.width == self.width:
+            self.layers = list(map(shallow, host.layers))
         else:
+            runs = groupby(sources, lambda s: id(s.batch if isinstance(s, Seat) else s))
+            blocks = [_block(list(run)) for _, run in runs]
             self.layers = [
-                layer.gathered([(layers[index], rows) for layers, rows in blocks])
+                layer.gathered(
+                    [(layers[index], rows) for layers, rows in blocks],
+                    host.layers[index] if host else None,
+                    extent,
+                )
                 for index, layer in enumerate(blocks[0][0])
             ]
         shape = np.array(lengths, np.int32), np.array(padding, np.int32)
@@ -55,21 +66,15 @@ class Batch:
         """The list to give the model."""
         return nested_like(self.empty, self.layers)
 
-    def _hand_on(self, rows: list[int]) -> bool:
-        """Whether a batch of these rows may go on in this one's buffers, with no copy."""
-        moved = {place for place, row in enumerate(rows[: self.width]) if place != row}
-        fits = (
-            moved <= self.vacant
-            if len(rows) == self.width
-            else len(rows) > self.width and not moved
-        )
-        if self._continued or not fits:
-            return False
-        self._continued = True
-        return True
+    def seats(self) -> list["Seat"]:
+        """A seat for each row, which keeps that row from being overwritten while it is held."""
+        seats = [Seat(self, row) for row in range(self.width)]
+        self._seats.update(seats)
+        return seats
 
 
-class Seat(NamedTuple):
+@dataclass(eq=False)
+class Seat:
     """One row of a batch. Forks of a context share it until their next pass."""
 
     batch: Batch
@@ -85,3 +90,27 @@ class Seat(NamedTuple):
         return [
             kind_of(empty).unbatched(layer.row(self.row, length), empty) for layer, empty in pairs
         ]
+
+
+def seating(sources: Sequence[Cache | Seat]) -> list[int]:
+    """The sources' indices, in the order in which most rows keep their places and need no copy."""
+    host, places = _host_of(sources), range(len(sources))
+    staying = {_row_in(host, sources[index]): index for index in reversed(places)}
+    others = iter(sorted({*places} - {staying.get(place) for place in places}))
+    return [staying[place] if place in staying else next(others) for place in places]
+
+
+def _host_of(sources: Sequence[Cache | Seat]) -> Batch | None:
+    batches = Counter(s.batch for s in sources if isinstance(s, Seat) and not s.batch._is_host)
+    return max(batches, key=batches.__getitem__, default=None)
+
+
+def _row_in(batch: Batch | None, source: Cache | Seat) -> int | None:
+    return source.row if isinstance(source, Seat) and source.batch is batch else None
+
+
+def _block(sources: list[Any]) -> tuple[list[Any], list[int]]:
+    """Rows of one batch, or one cache many times, as batched layers and the rows to take."""
+    if isinstance(first := sources[0], Seat):
+        return first.batch.layers, [seat.row for seat in sources]
+    return [kind_of(layer).batched(layer) for layer in layers_of(first)], [0] * len(sources)

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import mlx.core as mx
 import numpy as np
@@ -46,10 +46,18 @@ def dtype_name(array: mx.array) -> str:
     return str(array.dtype).removeprefix("mlx.core.")
 
 
+class Extent(NamedTuple):
+    """How far a batch is expected to grow, and may within its budget."""
+
+    rows: int = 0
+    tokens: int = 0
+
+
 class BatchLayer(Protocol):
     """One layer's cache for several rows, which the model uses as it would its own.
 
-    Each pass runs on a new one, and must leave what its sources hold as it was.
+    Each pass runs on a new one, which is a shallow copy if the rows are the same, and must leave
+    what its sources hold as it was.
     """
 
     pads: bool  # Whether rows may take different numbers of tokens in one pass.
@@ -59,13 +67,11 @@ class BatchLayer(Protocol):
         """Its arrays."""
 
     @classmethod
-    def gathered(cls, sources: Sequence[tuple[Self, list[int]]]) -> Self:
-        """A copy of the listed rows of each source, in that order. A row may be listed twice."""
+    def gathered(cls, sources: Sequence[tuple[Self, list[int]]], host: Any, extent: Extent) -> Self:
+        """The listed rows of each source, in that order. A row may be listed twice.
 
-    def continued(self, rows: list[int]) -> Self:
-        """As `gathered`, but it may write to unused room.
-
-        `rows` start with all of its own, or are as many and differ only where a row is vacant.
+        If one of them is the `host`, its buffers may be reused: a place for which another row is
+        listed is vacant. New buffers may have room to grow to `extent`.
         """
 
     def can_trim(self, row: int, length: int) -> bool:

@@ -3,24 +3,23 @@
 A pass appends the same number of slots to every row, after padding the shorter rows on the left.
 Padding and rewound tokens stay as holes, which the mask hides, so a row's keys are always in the
 order of their positions. No slot in use is written again, so a shallow copy is a snapshot. Only a
-row that has been vacated may be overwritten.
+row that nothing refers to may be overwritten.
 """
 
-import copy
 import weakref
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import product
 from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 import numpy as np
 
-from workbench.caching.layer import Kind, Layer, shallow
+from workbench.caching.layer import Extent, Kind, Layer, shallow
 
 Parts = tuple[mx.array, ...]  # Each is [rows, heads, slots, anything], with room to spare.
 
-_SPARE = 16  # Slots beyond those needed, or an eighth more. Each split of a batch copies them too.
+_SPARE = 16  # Slots beyond those needed, or an eighth more.
+_AHEAD = 64  # Slots for tokens that are expected, at most, or half as many again.
 _UNDO = 16  # Tokens kept beyond a window, so that a rejected draft can be trimmed.
 
 
@@ -30,8 +29,8 @@ class _End:
     No array that shares their memory uses a later slot, so whoever stands here may write in place.
     """
 
-    def __init__(self, parts: Parts = ()) -> None:
-        self.first, self.size = [weakref.ref(part) for part in parts[:1]], -1
+    def __init__(self, parts: Parts = (), size: int = -1) -> None:
+        self.first, self.size = [weakref.ref(part) for part in parts[:1]], size
 
     def is_at(self, parts: Parts, size: int) -> bool:
         readable = all(part.dtype != mx.bfloat16 for part in parts)  # By NumPy.
@@ -45,6 +44,7 @@ class SlotCache:
     """Keys and values of several rows. With a `window`, only that and the `sinks` are seen."""
 
     pads = True
+    longest = 0  # Tokens, in the longest row, that it is expected to reach.
 
     def __init__(
         self, parts: Parts = (), held: Any = (), length: int = 0, window: int = 0, sinks: int = 0
@@ -104,15 +104,18 @@ class SlotCache:
         `new` holds MLX arrays, or NumPy arrays from the CPU kernels.
         """
         size, count = self.size(), new[0].shape[2]
-        fits = self.parts and size + count <= self.parts[0].shape[2]
+        on_host = isinstance(new[0], np.ndarray)
+        if not self.parts or size + count > self.parts[0].shape[2]:
+            old = shallow(self)
+            like = self.parts or tuple(mx.array(part[:1, :, :1]) for part in new)
+            self._allocate(like, len((self.parts or new)[0]), size, size + count)
+            if size:
+                self._copy_rows(old, {row: row for row in range(len(self.lengths))}, reused=False)
         targets: Sequence[Any]
-        if fits and isinstance(new[0], np.ndarray) and self._end.is_at(self.parts, size):
+        if on_host and self._end.is_at(self.parts, size):
             targets = [np.asarray(part) for part in self.parts]  # Far quicker than MLX's writes.
         else:  # MLX copies a buffer that another array shares, so afterwards none does.
-            new = tuple(mx.array(part) if isinstance(part, np.ndarray) else part for part in new)
-            if not fits:
-                slots = _with_spare(size + count)
-                self.parts = tuple(_resized(part, size, slots) for part in self.parts or new)
+            new = [mx.array(part) for part in new] if on_host else new
             self._end.size = -1
             targets, self._end = self.parts, _End(self.parts)
         for part, added in zip(targets, new, strict=True):
@@ -163,8 +166,7 @@ class SlotCache:
         index += np.arange(rows * heads, dtype=np.int32).reshape(rows, heads, 1) * capacity
         # One with no spare slots is a snapshot, which stays lazy in case it is never kept.
         self.parts = tuple(_gathered(part, index, lazy=not spare) for part in self.parts)
-        self._end = _End(self.parts)
-        self._end.size = slots.shape[2]
+        self._end = _End(self.parts, slots.shape[2])
 
     def row(self, row: int, length: int) -> Self:
         """A copy of one row's first `length` tokens, with no holes and no spare slots."""
@@ -174,55 +176,58 @@ class SlotCache:
             positions=self.positions[row : row + 1],
             lengths=np.array([length], np.int32),
             padding=np.zeros(1, np.int32),
+            longest=0,
         )
         one.compact((one.positions >= 0) & (one.positions < length))
         return one
 
-    def continued(self, rows: list[int]) -> Self:
-        width, parts, size = len(self.lengths), self.parts, self.size()
-        if rows == list(range(width)):
-            return shallow(self)
-        if len(rows) == width:  # Some take the places of vacant rows.
-            if not (self._end.is_at(parts, size) and mx.default_device() == mx.cpu):
-                return self.gathered([(self, rows)])
-            moves = [(place, row) for place, row in enumerate(rows) if place != row]
-            for part, (place, row) in product(map(np.asarray, parts), moves):
-                part[place, :, :size] = part[row, :, :size]
-        elif parts and len(rows) > len(parts[0]):  # Lanes that have begun to split go on splitting.
-            parts = tuple(_rows(part, rows + [0] * (len(rows) // 2)) for part in parts)
-        else:
-            copies = [_rows(part, rows[width:]) for part in parts]
-            mx.eval(copies)  # While they refer to the buffers, a write would copy those.
-            for part, added in zip(parts, copies, strict=True):
-                part[width : len(rows)] = added
-        return shallow(
-            self, parts=parts, positions=self.positions[rows], lengths=self.lengths[rows]
-        )
-
     @classmethod
-    def gathered(cls, sources: Sequence[tuple[Self, list[int]]]) -> Self:
-        model, rows = max(sources, key=lambda source: source[0].size())
-        size, heads = model.size(), model.positions.shape[1]
-        capacity = model.parts[0].shape[2] if len(sources) == 1 and size else _with_spare(size)
-        positions = np.full((sum(len(rows) for _, rows in sources), heads, size), -1, np.int32)
-        blocks, start = [], 0
-        for layer, rows in sources:
-            positions[start : start + len(rows), :, : layer.size()] = layer.positions[rows]
-            start += len(rows)
-            parts = layer.parts or tuple(part[:1] for part in model.parts)
-            index = rows if layer.parts else [0] * len(rows)
-            blocks.append([_resized(_rows(p, index), layer.size(), capacity) for p in parts])
-        parts = tuple(mx.concatenate(list(block)) for block in zip(*blocks, strict=True))
-        end = _End(parts)
-        if len(sources) == 1 and size and rows != list(range(len(model.parts[0]))):
-            end.size = size  # Reordered rows, as of beams, are in new buffers that nothing shares.
-        return shallow(
+    def gathered(cls, sources: Sequence[tuple[Self, list[int]]], host: Any, extent: Extent) -> Self:
+        model = max((layer for layer, _ in sources), key=SlotCache.size)
+        size, width = model.size(), sum(len(rows) for _, rows in sources)
+        merged = shallow(
             model,
-            parts=parts,
-            _end=end,
-            positions=positions,
+            longest=extent.tokens,
+            positions=np.full((width, model.positions.shape[1], size), -1, np.int32),
             lengths=np.concatenate([layer.lengths[rows] for layer, rows in sources]),
         )
+        if host and host.size() == size > 0 and width <= len(host.parts[0]) <= 2 * width:
+            merged.parts, merged._end = host.parts, host._end
+        else:  # A batch that has begun to widen goes on widening.
+            widens = host and width > len(host.lengths)
+            height = max(width, min(width * 3 // 2, extent.rows)) if widens else width
+            merged._allocate(model.parts if size else (), height, size, size)
+            host = None
+        start = 0
+        for layer, rows in sources:
+            merged.positions[start : start + len(rows), :, : layer.size()] = layer.positions[rows]
+            moves = {to: row for to, row in enumerate(rows, start) if (layer, to) != (host, row)}
+            if moves and size:
+                merged._copy_rows(layer, moves, reused=host is not None)
+            start += len(rows)
+        return merged
+
+    def _allocate(self, like: Parts, rows: int, filled: int, needed: int) -> None:
+        """Take new buffers. Growing copies them, so they have room for tokens that are expected."""
+        expected = filled + self.longest - int(self.lengths.max())
+        slots = max(_with_spare(needed), min(expected, needed + max(_AHEAD, needed // 2)))
+        self.parts = tuple(mx.zeros((rows, p.shape[1], slots, p.shape[3]), p.dtype) for p in like)
+        self._end = _End(self.parts, filled)
+
+    def _copy_rows(self, source: "SlotCache", moves: dict[int, int], reused: bool) -> None:
+        """Fill each place in `moves` from that row of `source`."""
+        size, held = self.size(), source.size()
+        on_host = self._end.is_at(self.parts, size) and mx.default_device() == mx.cpu
+        array: Any = np.asarray if on_host else mx.asarray
+        places, rows = array(list(moves)), array(list(moves.values()))
+        copies = [array(part)[:, :, :held][rows] for part in source.parts]
+        if reused and not on_host:
+            mx.eval(copies)  # While they refer to the buffers, a write would copy those.
+        targets: Any = [np.asarray(part) for part in self.parts] if on_host else self.parts
+        for target, copied in zip(targets, copies if held else (), strict=False):
+            target[places, :, :held] = copied
+        for target in targets if reused and held < size else ():
+            target[places, :, held:size] = 0  # A hole's NaN would get through the mask.
 
     def _coming(self, count: int) -> "_Coming":
         rows = tuple(self.lengths.tolist()), tuple(self.padding.tolist())
@@ -292,11 +297,8 @@ class SideBySide:
     def row(self, row: int, length: int) -> Layer:
         return self._kind.trimmed(self._kind.clone(self._layers[row]), length)
 
-    def continued(self, rows: list[int]) -> Self:
-        return self.gathered([(self, rows)])
-
     @classmethod
-    def gathered(cls, sources: Sequence[tuple[Self, list[int]]]) -> Self:
+    def gathered(cls, sources: Sequence[tuple[Self, list[int]]], *_: object) -> Self:
         layers = [layer._layers[row] for layer, rows in sources for row in rows]
         return cls(sources[0][0]._kind, layers)
 
@@ -326,16 +328,3 @@ def _gathered(part: mx.array, index: np.ndarray, lazy: bool) -> mx.array:
 
 def _with_spare(slots: int) -> int:
     return slots + max(_SPARE, slots // 8)
-
-
-def _rows(part: mx.array, rows: list[int]) -> mx.array:
-    return copy.copy(part) if rows == list(range(len(part))) else part[mx.array(rows)]
-
-
-def _resized(part: mx.array, size: int, capacity: int) -> mx.array:
-    """The first `size` slots of `part`, in a buffer of `capacity`."""
-    rows, heads, slots, width = part.shape
-    if slots == capacity:
-        return part
-    spare = mx.zeros((rows, heads, capacity - size, width), part.dtype)
-    return mx.concatenate([part[:, :, :size], spare], axis=2)

@@ -14,15 +14,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from workbench.caching.arrays import evaluated
-from workbench.caching.batch import Batch, Seat
+from workbench.caching.batch import Batch, Seat, seating
 from workbench.caching.budgets import MIB, budget
 from workbench.caching.checkpoints import Checkpoint, go_back, thinned
 from workbench.caching.kinds import kind_of, layers_of, nested_like
-from workbench.caching.layer import Cache, Layer
+from workbench.caching.layer import Cache, Extent, Layer
 from workbench.caching.lossy import scored
 from workbench.caching.lossy.policy import reading_of
 from workbench.caching.trials import Batching, batching, reads_stepwise
 from workbench.errors import WorkbenchError
+from workbench.models.device import AsWritten
 from workbench.models.model import Model
 from workbench.models.taps import attention_sites, tap
 from workbench.progress import progress_bar
@@ -39,9 +40,7 @@ class _State(NamedTuple):
     checkpoints: tuple[Checkpoint, ...] = ()
     logits: np.ndarray | None = None  # Those that follow the cached tokens. Read-only.
     torn: bool = False  # A pass has begun on layers that have no backup.
-    prompt: int | None = (
-        None  # Where a rule that acts after the prompt does so, once that is known.
-    )
+    prompt: int | None = None  # Where a rule that acts after the prompt does so, once known.
 
 
 class TokenCache:
@@ -57,6 +56,7 @@ class TokenCache:
         self.model, self.checkpoint_bytes = model, checkpoint_bytes
         self._tokens: list[int] = []  # Entries past the state's length are staged, or leftovers.
         self.budget_share = 1.0  # Of the default budget for checkpoints, which a batch divides.
+        self.extent = Extent()  # Of the batches that it joins.
         self._edition: object = None  # Of the module, when it read the first token.
         self._start_under(policy, prompt_length)
 
@@ -113,6 +113,8 @@ class TokenCache:
     def cache(self) -> Cache:
         """The live mlx-lm cache list, good until the context next changes."""
         self._catch_up()
+        if type(cache := self._own_cache()) is AsWritten:  # The caller may do anything with it.
+            self._state = self._state._replace(cache=list(cache))
         return self._own_cache()
 
     @property
@@ -201,11 +203,6 @@ class TokenCache:
         if isinstance(state.cache, Seat):
             cache = nested_like(state.cache.batch.empty, evaluated(self._layers()))
             self._state = state._replace(cache=cache)
-
-    def vacate(self) -> None:
-        """Let the next pass overwrite its row. Neither it nor a fork of it may be used again."""
-        if isinstance(seat := self._state.cache, Seat):
-            seat.batch.vacant.add(seat.row)
 
     def _batching(self) -> Batching:
         return batching(self.model, self.policy_name, self._make_cache)
@@ -322,7 +319,7 @@ class Feed(NamedTuple):
 
 
 def passes(feeds: Sequence[Feed]) -> list[list[Feed]]:
-    """The feeds, in groups that one pass can serve."""
+    """The feeds, in groups that one pass can serve, each in the order of its rows."""
     groups: dict[Hashable, list[Feed]] = {}
     levels: dict[Hashable, Batching] = {}
     for feed in feeds:
@@ -335,7 +332,12 @@ def passes(feeds: Sequence[Feed]) -> list[list[Feed]]:
         elif levels[key] == "equal":
             key += len(feed.tokens), context._state.cached == 0
         groups.setdefault(key, []).append(feed)
-    return list(groups.values())
+    if not feeds[1:]:
+        return list(groups.values())
+    return [
+        [group[i] for i in seating([feed.context._state.cache for feed in group])]
+        for group in groups.values()
+    ]
 
 
 def step(feeds: Sequence[Feed]) -> list[np.ndarray]:
@@ -352,10 +354,13 @@ def step(feeds: Sequence[Feed]) -> list[np.ndarray]:
     if feeds[1:] or first._keeps_seat:
         seated = (state.cache.batch.empty for state in states if isinstance(state.cache, Seat))
         empty = next(seated, None) or first._make_cache()
-        batch = Batch([s.cache for s in states], [s.cached for s in states], padding, empty)
-        cache, caches = batch.cache, [Seat(batch, row) for row in range(len(feeds))]
+        sources, lengths = [s.cache for s in states], [s.cached for s in states]
+        extent = max((feed.context.extent for feed in feeds), key=lambda each: each.tokens)
+        batch = Batch(sources, lengths, padding, empty, extent)
+        cache, caches = batch.cache, batch.seats()
     else:
-        caches = [cache := _backed_up(first)]
+        cache = _backed_up(first)
+        caches = [AsWritten(cache)]
     ids = [row[:1] * pad + row for row, pad in zip(tokens, padding, strict=True)]
     try:
         watched: Any = tap(first.model, attention=True) if first._observes() else nullcontext([])

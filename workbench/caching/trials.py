@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from workbench.caching.batch import Batch, Seat
+from workbench.caching.batch import Batch
 from workbench.caching.kinds import kind_of, layers_of
-from workbench.caching.layer import Cache
+from workbench.caching.layer import Cache, Extent
 from workbench.models.identity import probe_tokens
 from workbench.models.model import Model
 
@@ -74,12 +74,12 @@ def _agrees(
                 model.probe([text[:length]], cache, 0)
         for counts in passes:
             padding = [max(counts) - count for count in counts]
-            batch = Batch(caches, lengths, padding, make_cache())
+            batch = Batch(caches, lengths, padding, make_cache(), Extent())
             rows = zip(texts, lengths, counts, padding, strict=True)
             ids = [[0] * pad + text[start : start + count] for text, start, count, pad in rows]
             together = model.probe(ids, batch.cache, 1)[:, 0]
             lengths = np.add(lengths, counts).tolist()
-            caches = [Seat(batch, 0), Seat(batch, 1)]
+            caches = batch.seats()
         caches[0].layers(lengths[0])  # It fails on state that a module leaves unset.
     except Exception:  # Modules fail on an array of offsets in every possible way.
         return False

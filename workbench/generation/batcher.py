@@ -15,6 +15,7 @@ import numpy as np
 
 from workbench.caching.budgets import MIB, Footprint, budget
 from workbench.caching.context import Context
+from workbench.caching.layer import Extent
 from workbench.caching.prefix.prefix_cache import PrefixCache
 from workbench.caching.stepping import Feed, passes, step
 from workbench.errors import WorkbenchError, whole_number
@@ -54,7 +55,7 @@ class Batcher:
             )
         self.model = model
         self.prefix_cache = prefix_cache
-        if max_bytes is None:  # A batch that changes shape is copied, and briefly takes twice this.
+        if max_bytes is None:  # A batch that outgrows its buffers briefly takes twice this.
             max_bytes = budget(model, 2048 * MIB, 1 / 4)
         self.max_bytes = whole_number("max_bytes", max_bytes)
         self.timeline = Timeline()
@@ -214,6 +215,7 @@ class Batcher:
         recorded = any(run.request.record for run in prefill.runs)
         prefill.begin(self.model, cache, later, reusable=self._keeps_all or recorded)
         assert prefill.context is not None
+        prefill.context.extent = Extent(tokens=max(run.longest for run in prefill.runs))
         prefill.context.budget_share = 1 / min(len(self._open), MAX_ROWS)
 
     def _prefill(self, group: list[Prefill]) -> None:
@@ -249,6 +251,8 @@ class Batcher:
                 self._reserved[run] = self._bytes_for(run)
                 run.trace.reuse = prefill.reuse if self.prefix_cache else None
                 self.timeline.enter(self._open[run], "decoding")
+            rows = min(len(self._open), self.max_bytes // max(self._reserved.values()))
+            context.extent = context.extent._replace(rows=rows)
             own = [each.fork() for each in contexts] if some_wait else contexts
             self._lanes.join(runs, own, prefill.seconds)
         for _ in range(fitting):

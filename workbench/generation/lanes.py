@@ -52,10 +52,13 @@ class Lane:
             feeds.append(next(context.feeds(end, keep=1 + len(self.ahead))))
         return [feed for feed in feeds if not feed.keep] or feeds  # Any that is behind goes first.
 
-    def fork(self, runs: list[Run]) -> Lane:
-        """A lane for some runs that leave this one."""
-        contexts = [context.fork() for context in self.contexts]
-        return Lane(runs, contexts, self.speculator and self.speculator.fork())
+    def split(self, parts: list[list[Run]]) -> list[Lane]:
+        """A lane for each part of its runs. The first takes over its contexts."""
+        lanes = [Lane(runs, self.contexts, self.speculator) for runs in parts[:1]]
+        for runs in parts[1:]:
+            contexts = [context.fork() for context in self.contexts]
+            lanes.append(Lane(runs, contexts, self.speculator and self.speculator.fork()))
+        return lanes
 
 
 class Lanes:
@@ -91,17 +94,15 @@ class Lanes:
             self.reap()
             return
         results = self._forward(self.lanes, most)
-        seconds, stepped, split_off = time.perf_counter() - start, [], []
+        seconds, stepped = time.perf_counter() - start, []
         for lane, rows in zip(self.lanes, results, strict=True):
             if isinstance(rows, Exception):
                 for run in lane.runs:
                     run.fail(rows)
                 self._drop_ended(lane, lane.runs)
             else:
-                parts = self._draw(lane, rows, seconds) if len(rows[0]) else [lane]
-                stepped += parts[:1]
-                split_off += parts[1:]
-        self.lanes = stepped + split_off  # The others keep their rows, which then need no copy.
+                stepped += self._draw(lane, rows, seconds) if len(rows[0]) else [lane]
+        self.lanes = stepped
 
     def reap(self) -> None:
         """Let go of runs that ended between steps."""
@@ -140,8 +141,7 @@ class Lanes:
             parts += ways.values()
             if not runs:
                 break
-        lanes = [Lane(runs, lane.contexts, speculator) for runs in parts[:1]]
-        lanes += map(lane.fork, parts[1:])
+        lanes = lane.split(parts)
         for each in lanes:
             for context, prompt in zip(each.contexts, each.runs[0].prompts, strict=True):
                 _cut_back(context, len(prompt) + len(each.runs[0].written))

@@ -51,12 +51,8 @@ class _States(ArraysCache):
     def row(self, row: int, length: int) -> list[mx.array | None]:
         return [None if array is None else array[row : row + 1] for array in self.cache]
 
-    def continued(self, rows: list[int]) -> Self:
-        same = rows == list(range(self.batch_size))
-        return shallow(self) if same else self.gathered([(self, rows)])
-
     @classmethod
-    def gathered(cls, sources: Sequence[tuple[Self, list[int]]]) -> Self:
+    def gathered(cls, sources: Sequence[tuple[Self, list[int]]], *_: object) -> Self:
         def state(index: int) -> mx.array | None:
             if sources[0][0][index] is None:
                 return None

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from workbench.caching.kinds import KINDS, kind_of
-from workbench.caching.layer import Contents, Layer, dtype_name, shallow
+from workbench.caching.layer import Contents, Extent, Layer, dtype_name, shallow
 from workbench.caching.lossy.layer import Lossy, LossyKVCache
 from workbench.caching.slots import SlotCache, compacted
 from workbench.models.tapped_pass import AttentionCall
@@ -53,14 +53,9 @@ class ScoredKVCache(LossyKVCache):
     def row(self, row: int, length: int) -> Self:
         return LossyKVCache.row(shallow(self, scores=self.scores[row : row + 1]), row, length)
 
-    def continued(self, rows: list[int]) -> Self:
-        layer = super().continued(rows)
-        layer.scores = self.scores[rows]
-        return layer
-
     @classmethod
-    def gathered(cls, sources: Sequence[tuple[Self, list[int]]]) -> Self:
-        merged, start = super().gathered(sources), 0
+    def gathered(cls, sources: Sequence[tuple[Self, list[int]]], host: Any, extent: Extent) -> Self:
+        merged, start = super().gathered(sources, host, extent), 0
         merged.scores = _unobserved(merged.positions)
         for layer, rows in sources:
             merged.scores[start : start + len(rows), :, : layer.size()] = layer.scores[rows]

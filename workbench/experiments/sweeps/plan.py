@@ -181,7 +181,7 @@ def variants_of(
     named: list[tuple[str | None, Any]] = [(None, sampler) for sampler in samplers]
     if isinstance(samplers, Mapping):
         named = [(str(name), sampler) for name, sampler in samplers.items()]
-    lossy = [None if policy in (None, EXACT) else as_policy(policy) for policy in policies]
+    lossy = [None if p in (None, EXACT) else as_policy(p, own_layers=False) for p in policies]
     call = uuid.uuid4().hex  # The same function may behave differently by the next call.
     variants = []
     for name, sampler in named:

@@ -141,7 +141,7 @@ class _GroupLanes(Lanes):
         for each in kept:
             if not each.done:
                 ways[each.source].setdefault(each.run.last_token, []).append(each.run)
-        self.lanes = _successors([(lane, [*ways[p].values()]) for p, lane in lanes.items()])
+        self.lanes = [part for p, lane in lanes.items() for part in lane.split([*ways[p].values()])]
         nodes = [Node(h.index, h.run.last_token if h.source else None, h.score) for h in kept]
         group.hypotheses, group.steps = kept, [*group.steps, nodes]
         if not self.lanes:
@@ -176,17 +176,3 @@ def _kept(returned: Any, step: int) -> list[Hypothesis]:
             "each holds a banned phrase. Keep more, or ban less."
         )
     return kept
-
-
-def _successors(parents: list[tuple[Lane, list[list[Run]]]]) -> list[Lane]:
-    """A lane for each continuation. Forks take the rows of lanes that end, so others stay put."""
-    forks = [lane.fork(runs) for lane, ways in parents for runs in ways[1:]]
-    lanes = []
-    for lane, ways in parents:
-        if ways:
-            lanes.append(Lane(ways[0], lane.contexts))
-        elif forks:
-            lanes.append(forks.pop())
-            for context in lane.contexts:
-                context.vacate()
-    return lanes + forks

@@ -1,7 +1,7 @@
 """Stand-ins for a layer's cache, and the attention call that reads what it holds."""
 
 from collections.abc import Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
@@ -11,7 +11,7 @@ from mlx_lm.models.cache import BatchKVCache, KVCache
 from workbench.models.cpu.kernels import attention
 from workbench.models.cpu.kernels.simd import LANES, Format
 from workbench.models.cpu.ops import contiguous_rows, quantize
-from workbench.models.cpu.program import Constant, Recorder, Region
+from workbench.models.cpu.program import Constant, Recorder, Region, state
 from workbench.models.cpu.symbols import (
     Opaque,
     Symbol,
@@ -61,7 +61,15 @@ class _Stock(NamedTuple):
         return None, None
 
     def append(self, new: Sequence[np.ndarray]) -> None:
-        self.cache.update_and_fetch(*map(to_mlx, new))
+        cache = self.cache
+        if state.in_place and type(cache) is KVCache and cache.offset:
+            start, stop = cache.offset, cache.offset + new[0].shape[2]
+            if stop <= cache.keys.shape[2] and cache.keys.dtype == mx.float32:
+                np.asarray(cache.keys)[:, :, start:stop] = new[0]
+                np.asarray(cache.values)[:, :, start:stop] = new[1]
+                cache.offset = stop
+                return
+        cache.update_and_fetch(*map(to_mlx, new))
 
 
 def _appending(cache: Any) -> Appending:
@@ -112,7 +120,7 @@ class CacheSymbol:
 
     __setattr__ = refuse
 
-    @property
+    @cached_property
     def _offset(self) -> Opaque | Symbol:
         offset = self._cache.offset
         slot = self._recorder.step(lambda cache: cache.offset, self._slot)

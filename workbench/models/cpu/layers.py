@@ -12,9 +12,9 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from workbench.models.cpu.kernels import pages
 from workbench.models.cpu.kernels.simd import LANES
 from workbench.models.cpu.ops import Matrix, embed, project
-from workbench.models.cpu.program import Constant
+from workbench.models.cpu.program import Constant, state
 from workbench.models.cpu.symbols import Symbol, Untraceable, in_stock_mlx, to_mlx
-from workbench.models.cpu.tracing import Recordings, state
+from workbench.models.cpu.tracing import Recordings
 from workbench.models.rebinding import blank
 
 _FLOAT_FORMATS = {mx.float32: "float32", mx.bfloat16: "bfloat16", mx.float16: "float16"}

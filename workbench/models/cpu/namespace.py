@@ -11,9 +11,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from workbench.models.cpu.program import state
 from workbench.models.cpu.symbols import Opaque, Symbol, Untraceable, record, to_mlx
 from workbench.models.cpu.tapping import keep_attention
-from workbench.models.cpu.tracing import Growing, Recordings, state
+from workbench.models.cpu.tracing import Growing, Recordings
 from workbench.models.rebinding import BUILT_IN, Rebinder, is_library_code
 
 

@@ -5,6 +5,7 @@ run, so a program holds no state and kernels never write to memory that MLX know
 """
 
 import struct
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -62,6 +63,17 @@ class Program:
             for slot in frees:  # MLX updates a cache in place only if nothing else holds it.
                 values[slot] = None
         return values[-1]
+
+
+class _Pass(threading.local):
+    recorder: "Recorder | None" = None  # Set while this thread is recording.
+    root: Any = None  # The module whose forward pass it is running,
+    keep: int = 0  # and how many positions that wants logits for.
+    tap: Any = None  # Its TappedPass, if it is tapped.
+    in_place = False  # Whether its cache is `AsWritten`.
+
+
+state = _Pass()
 
 
 class Block:

@@ -8,9 +8,8 @@ import mlx.core as mx
 import numpy as np
 
 from workbench.models.cpu.caches import CachedHeads
-from workbench.models.cpu.program import ARENA
+from workbench.models.cpu.program import ARENA, state
 from workbench.models.cpu.symbols import Opaque, Symbol, Untraceable, constant, to_mlx
-from workbench.models.cpu.tracing import state
 from workbench.models.tapped_pass import as_numpy
 
 

@@ -1,7 +1,6 @@
 """Records a function once for each kind of input, and runs the recording from then on."""
 
 import operator
-import threading
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,22 +9,12 @@ import mlx.core as mx
 
 from workbench.models.cpu.caches import CachedHeads, CacheSymbol, attend, finish
 from workbench.models.cpu.ops import OPERATIONS
-from workbench.models.cpu.program import ARENA, Program, Recorder
+from workbench.models.cpu.program import ARENA, Program, Recorder, state
 from workbench.models.cpu.symbols import Opaque, Symbol, Untraceable, substitute
 
 _KEPT = 96  # Recordings of one function: every batch width of a sweep, and some prompt lengths.
 _OPERATIONS = OPERATIONS | {"scaled_dot_product_attention": attend}
 _PLAIN = (type(None), bool, float, str)
-
-
-class _ThreadState(threading.local):
-    recorder: Recorder | None = None  # Set while this thread is recording.
-    root: Any = None  # The module whose forward pass it is running,
-    keep: int = 0  # and how many positions that wants logits for.
-    tap: Any = None  # Its TappedPass, if it is tapped.
-
-
-state = _ThreadState()
 
 
 class Growing(NamedTuple):

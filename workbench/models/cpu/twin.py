@@ -12,9 +12,11 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.models.cpu.layers import host_layer, stop_replaying, widened
 from workbench.models.cpu.namespace import RecordingRebinder
+from workbench.models.cpu.program import state
 from workbench.models.cpu.symbols import substitute, to_mlx
 from workbench.models.cpu.tapping import run_layer
-from workbench.models.cpu.tracing import Recordings, state
+from workbench.models.cpu.tracing import Recordings
+from workbench.models.device import AsWritten
 from workbench.models.rebinding import Alias, blank, is_library_code, methods_of
 from workbench.models.tapped_pass import TappedPass, intercepted
 from workbench.models.watch import Watch, children, own_bases, used_items
@@ -42,10 +44,13 @@ class Twin:
         self, inputs: np.ndarray, keep: int, tap: TappedPass | None = None, **options: Any
     ) -> np.ndarray:
         """The module's output at the last `keep` positions, as float32."""
-        outer = state.root, state.keep, state.tap  # The user's layer may be running another model.
+        outer = {**vars(state)}  # The user's layer may be running another model.
         given = [layer.lend() for layer in self._own]
         try:
             state.root, state.keep, state.tap = self.module, keep, tap
+            state.in_place = type(options.get("cache")) is AsWritten
+            if state.in_place:
+                options["cache"] = list(options["cache"])
             with intercepted(self.module.layers if tap and tap.reads_layers else (), run_layer):
                 logits = self.module(mx.array(inputs), **options)
             if self._kernels and self._own and self.watch.changed():
@@ -54,7 +59,8 @@ class Twin:
                     "the CPU kernels cannot follow. Change it between passes, or use kernels=False."
                 )
         finally:
-            state.root, state.keep, state.tap = outer
+            vars(state).clear()
+            vars(state).update(outer)
             for layer, items in zip(self._own, given, strict=True):
                 layer.take_back(items)
         logits = logits[:, logits.shape[1] - keep :]
