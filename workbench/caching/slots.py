@@ -215,19 +215,24 @@ class SlotCache:
         self._end = _End(self.parts, filled)
 
     def _copy_rows(self, source: "SlotCache", moves: dict[int, int], reused: bool) -> None:
-        """Fill each place in `moves` from that row of `source`."""
+        """Fill each place in `moves` from that row of `source`, in `reused` buffers or new ones."""
         size, held = self.size(), source.size()
-        on_host = self._end.is_at(self.parts, size) and mx.default_device() == mx.cpu
-        array: Any = np.asarray if on_host else mx.asarray
-        places, rows = array(list(moves)), array(list(moves.values()))
-        copies = [array(part)[:, :, :held][rows] for part in source.parts]
-        if reused and not on_host:
-            mx.eval(copies)  # While they refer to the buffers, a write would copy those.
-        targets: Any = [np.asarray(part) for part in self.parts] if on_host else self.parts
-        for target, copied in zip(targets, copies if held else (), strict=False):
-            target[places, :, :held] = copied
+        targets: Sequence[Any]
+        if self._end.is_at(self.parts, size) and mx.default_device() == mx.cpu:
+            targets = [np.asarray(part) for part in self.parts]
+            for target, part in zip(targets, map(np.asarray, source.parts), strict=False):
+                for place, row in moves.items():
+                    target[place, :, :held] = part[row, :, :held]
+        else:
+            targets = self.parts
+            copies = [part[mx.array(list(moves.values())), :, :held] for part in source.parts]
+            if reused:
+                mx.eval(copies)  # While they refer to the buffers, a write would copy those.
+            for target, copied in zip(targets, copies if held else (), strict=False):
+                target[mx.array(list(moves)), :, :held] = copied
         for target in targets if reused and held < size else ():
-            target[places, :, held:size] = 0  # A hole's NaN would get through the mask.
+            for place in moves:
+                target[place, :, held:size] = 0  # A NaN in a hole would get through the mask.
 
     def _coming(self, count: int) -> "_Coming":
         rows = tuple(self.lengths.tolist()), tuple(self.padding.tolist())
