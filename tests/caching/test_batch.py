@@ -182,6 +182,30 @@ def test_appending_in_place_spares_what_a_user_has_made_of_the_cache():
     np.testing.assert_allclose(found, fresh(model, [*range(8), 50, 7])[-1], atol=1e-4)
 
 
+class WhatIf(nn.Module):
+    """Also runs its layer on other inputs, with a copy of the cache as it was."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.use_sliding = layer, False
+
+    def __call__(self, x, mask=None, cache=None):
+        before = copy.deepcopy(cache)
+        result = self.layer(x, mask, cache)
+        mx.eval(self.layer(-x, mask, before))
+        return result
+
+
+def test_a_users_layer_may_run_on_a_copy_of_its_cache():
+    model = wb.tiny()
+    expected = fresh(model, list(range(10)))[-1]
+    model.module.model.layers[0] = WhatIf(model.module.model.layers[0])
+    context = wb.Context(model)
+    for tokens in (range(8), [8], [9]):
+        found = context.extend(tokens)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 class Fading(stock.KVCache):
     """Differs from its base only further on than a trial looks."""
 

@@ -44,7 +44,7 @@ def test_the_report_holds_nothing_private(tmp_path):
     module = wb.tiny().module
     module.layers[0].mlp.__class__ = Failing
     passed, report = report_of(wb.Model(module, kernels=False, name="secret-project"))
-    assert not passed and "FAILED: OSError at models/model.py" in report
+    assert not passed and "FAILED: OSError at models/stock_pass.py" in report
     words = set(report.split())
     assert "secret" not in report and str(tmp_path) not in report
     assert not words & {socket.gethostname(), getpass.getuser()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from workbench.caching.checkpoints import Checkpoint
 from workbench.caching.context_file import ContextFile, SavedContext, write_context
 from workbench.caching.kinds import layers_of
 from workbench.caching.layer import Cache
-from workbench.caching.lossy.policy import as_policy
+from workbench.caching.lossy.policy import PolicyLike, as_policy
 from workbench.caching.stepping import TokenCache, extend_together, read_only, step
 from workbench.display import Shown
 from workbench.errors import WorkbenchError, whole_number
@@ -59,7 +59,7 @@ class Context(TokenCache):
         self,
         model: Model,
         *,
-        policy: Any = None,
+        policy: PolicyLike | None = None,
         checkpoint_bytes: int | None = None,
         prompt_length: int | None = None,
     ) -> None:
@@ -188,7 +188,11 @@ class Context(TokenCache):
 
 
 def load_context(
-    model: Model, path: PathLike, *, policy: Any = None, checkpoint_bytes: int | None = None
+    model: Model,
+    path: PathLike,
+    *,
+    policy: PolicyLike | None = None,
+    checkpoint_bytes: int | None = None,
 ) -> Context:
     """Read what `Context.save` wrote from the same weights. A built-in policy need not be given."""
     file = ContextFile(path, model)

@@ -20,10 +20,10 @@ from workbench.caching.checkpoints import Checkpoint, go_back, thinned
 from workbench.caching.kinds import kind_of, layers_of, nested_like
 from workbench.caching.layer import Cache, Extent, Layer
 from workbench.caching.lossy import scored
-from workbench.caching.lossy.policy import reading_of
+from workbench.caching.lossy.policy import CachePolicy, reading_of
 from workbench.caching.trials import Batching, batching, reads_stepwise
 from workbench.errors import WorkbenchError
-from workbench.models.device import AsWritten
+from workbench.models.cpu.in_place import AsWritten
 from workbench.models.model import Model
 from workbench.models.taps import attention_sites, tap
 from workbench.progress import progress_bar
@@ -49,7 +49,7 @@ class TokenCache:
     def __init__(
         self,
         model: Model,
-        policy: Any,
+        policy: CachePolicy | None,
         checkpoint_bytes: int | None,
         prompt_length: int | None = None,
     ) -> None:
@@ -60,23 +60,25 @@ class TokenCache:
         self._edition: object = None  # Of the module, when it read the first token.
         self._start_under(policy, prompt_length)
 
-    def _start_under(self, policy: Any, prompt_length: int | None) -> None:
+    def _start_under(self, policy: CachePolicy | None, prompt_length: int | None) -> None:
         self.policy = policy
         # Given the context as it is just before a rule acts on the prompt, for `fork_under`.
         self.on_prompt: Callable[[Any], object] | None = None
         self._pins: frozenset[int] = frozenset()  # Positions ahead that want a checkpoint.
         self._tried = 0  # Where a checkpoint was last taken, even if it was too large to keep.
-        self._after_step = getattr(policy, "after_step", False)
-        self._after_prompt = getattr(policy, "after_prompt", False)
-        prompt = prompt_length if self._after_prompt else None
+        self._after_step = bool(policy and policy.after_step)
+        # How many of the prompt's last queries a rule is given, if one acts after the prompt.
+        self.observed = (policy and policy.observe) or 0
+        self._has_own_rule = bool(policy and policy.keep)
+        prompt = prompt_length if self.observed else None
         self._state = _State(self._make_cache(), 0, 0, prompt=prompt)
-        if self._after_step or self._after_prompt:
+        if self._after_step or self.observed:
             attention_sites(self.model)  # Refuses a model whose attention cannot be read.
         layers = layers_of(self._own_cache())
         self.needs_checkpoints = any(kind_of(layer).forgets(layer) for layer in layers)
         self._reads_stepwise = reads_stepwise(self.model, reading_of(policy))
         # A user's rule may leave each layer another number of tokens, which no chunk's mask fits.
-        self.stepwise = self._reads_stepwise or bool(getattr(policy, "keep", None))
+        self.stepwise = self._reads_stepwise or self._has_own_rule
         # A ring's rotation changes how attention rounds, and a lossy cache would amplify that.
         rotates = any(kind_of(layer).rotates for layer in layers)
         self._keeps_seat = bool(policy and rotates and self._batching())
@@ -139,14 +141,13 @@ class TokenCache:
         vars(fork).update(vars(self), _tokens=self.tokens, _state=self._state._replace(cache=cache))
         return fork
 
-    def fork_under(self, policy: Any, prompt_length: int | None = None) -> Self:
+    def fork_under(self, policy: CachePolicy | None, prompt_length: int | None = None) -> Self:
         """A fork of a context that has evicted nothing, under a policy with the same `reading`.
 
         It must have observed the queries that `policy` would have. At the prompt's end, that acts.
         """
-        if reading_of(policy) != reading_of(self.policy) or len(self) >= (
-            self.prompt_length or inf
-        ):
+        has_evicted = len(self) >= (self.prompt_length or inf)
+        if has_evicted or reading_of(policy) != reading_of(self.policy):
             raise WorkbenchError(f"{self!r} cannot go on under {policy!r}. Start a new context.")
         fork = self.fork()
         layers, state = layers_of(fork._own_cache()), fork._state
@@ -171,9 +172,9 @@ class TokenCache:
         self._go_back(len(self))
         if not len(self):
             self._edition = self.model.once(object, "edition")
-        if new and ends_prompt and self._after_prompt and self.prompt_length is None:
+        if new and ends_prompt and self.observed and self.prompt_length is None:
             prompt = len(self) + len(new)
-            self._go_back(max(prompt - self.policy.observe, 0))
+            self._go_back(max(prompt - self.observed, 0))
             self._state = self._state._replace(prompt=prompt)
         self._tokens[len(self) :] = new
         if self.needs_checkpoints:
@@ -188,7 +189,7 @@ class TokenCache:
         start, prompt = self._state.cached, self.prompt_length
         stops = {end, *range(start, end, 1 if self._reads_stepwise else CHUNK), *self._pins}
         if prompt is not None:
-            stops |= {prompt - self.policy.observe, prompt}
+            stops |= {prompt - self.observed, prompt}
             stops.update(range(prompt, end) if self.stepwise else ())
         elif self.needs_checkpoints and (end - start - 1) % CHUNK > SPACING + SPACING // 2:
             stops.add(end - SPACING // 2)
@@ -210,12 +211,12 @@ class TokenCache:
     def _observes(self) -> bool:
         """Whether the attention of the next pass is recorded."""
         prompt, start = self.prompt_length, self._state.cached
-        return self._after_step or bool(prompt and prompt - self.policy.observe <= start < prompt)
+        return self._after_step or bool(prompt and prompt - self.observed <= start < prompt)
 
     def _pass_key(self) -> Hashable:
         """Equal for contexts whose layers can be merged. No pass reads SnapKV's budget."""
-        if self._after_prompt and not self.policy.keep:
-            return self.model, self.policy.reading, self._observes()
+        if self.observed and not self._has_own_rule:
+            return self.model, reading_of(self.policy), self._observes()
         return self.model, self.policy_name
 
     def _advance_to(self, state: _State) -> None:
@@ -286,7 +287,7 @@ class TokenCache:
         state = self._state
         if not (self.needs_checkpoints and self.checkpoint_bytes != 0 and state.cached):
             return
-        if self._after_prompt and state.cached < (state.prompt or inf):
+        if self.observed and state.cached < (state.prompt or inf):
             return  # It would hold on to the memory that the rule is there to free.
         self._tried = state.cached
         by_position = {checkpoint.position: checkpoint for checkpoint in state.checkpoints}
@@ -320,20 +321,20 @@ class Feed(NamedTuple):
 
 def passes(feeds: Sequence[Feed]) -> list[list[Feed]]:
     """The feeds, in groups that one pass can serve, each in the order of its rows."""
+    if len(feeds) == 1:  # A lone row needs no trial of whether the model batches.
+        return [list(feeds)]
     groups: dict[Hashable, list[Feed]] = {}
     levels: dict[Hashable, Batching] = {}
     for feed in feeds:
         context = feed.context
         key: tuple[object, ...] = (context._pass_key(),)
         if key not in levels:
-            levels[key] = context._batching() if feeds[1:] else None
+            levels[key] = context._batching()
         if levels[key] is None:
             key = (context,)
         elif levels[key] == "equal":
             key += len(feed.tokens), context._state.cached == 0
         groups.setdefault(key, []).append(feed)
-    if not feeds[1:]:
-        return list(groups.values())
     return [
         [group[i] for i in seating([feed.context._state.cache for feed in group])]
         for group in groups.values()

@@ -12,6 +12,7 @@ import numpy as np
 from workbench.caching.batch import Batch
 from workbench.caching.kinds import kind_of, layers_of
 from workbench.caching.layer import Cache, Extent
+from workbench.caching.lossy.policy import CachePolicy
 from workbench.models.identity import probe_tokens
 from workbench.models.model import Model
 
@@ -40,15 +41,15 @@ def batching(model: Model, policy: str | None, make_cache: Callable[[], Cache]) 
     return model.once(try_it, f"batching under {policy}")
 
 
-def reads_stepwise(model: Model, policy: Any) -> bool:
+def reads_stepwise(model: Model, policy: CachePolicy | None) -> bool:
     """Whether a cache under `policy` has to take its tokens one at a time.
 
     A rule decides after every token. Quantizing amplifies rounding, so it reads in chunks only
     where those give the very bits of single steps, or where half precision would blur them anyway.
     """
-    if getattr(policy, "by_rule", False):
+    if policy and policy.by_rule:
         return True
-    if not getattr(policy, "quantizes", False) or policy.chunked or model.half_precision:
+    if not (policy and policy.quantizes) or policy.chunked or model.half_precision:
         return False
 
     def chunks_differ() -> bool:

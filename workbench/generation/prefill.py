@@ -106,7 +106,7 @@ class Prefill:
 
     @property
     def _observed(self) -> int | None:
-        return getattr(self.policy, "observe", None)
+        return self.policy.observe if self.policy else None
 
     @property
     def _reusable(self) -> list[int]:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import mlx.core as mx
 from mlx_lm.utils import maybe_set_recommended_wired_limit
@@ -14,14 +13,6 @@ from workbench.errors import WorkbenchError
 _POOL_BYTES, _POOL_SHARE = 32 * 2**20, 0.02
 _owner: int | None = None  # The process that started MLX's threads.
 _idle_streams: list[mx.Stream] = []
-
-
-class AsWritten(list[Any]):
-    """A cache list that is just as its last pass left it, and that no user has seen since.
-
-    MLX copies a shared buffer before it writes. So whatever shares these buffers has come to do so
-    since, and reads only the slots in use: on a CPU, the next pass may append through NumPy.
-    """
 
 
 def check_process() -> None:

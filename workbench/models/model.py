@@ -1,32 +1,28 @@
 """An mlx-lm module with its tokenizer, limits and identity."""
 
-import dataclasses
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache, make_prompt_cache
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from workbench.errors import WorkbenchError
 from workbench.models import device, identity
+from workbench.models.config import arguments_of, main_dtype, position_limit, stated_vocab_size
 from workbench.models.measurements import Measurements
 from workbench.models.rounding import Rounding, relative_error
-from workbench.models.tapped_pass import StockTaps, TappedPass
+from workbench.models.stock_pass import StockPass
+from workbench.models.tapped_pass import TappedPass
 from workbench.models.text.chat_format import ChatFormat, chat_format_of
 from workbench.models.text.prompts import Prompt, PromptLike, encode_chat, encode_text
 from workbench.models.text.tokens import vocabulary_of
 from workbench.sampling.vocabulary import Vocabulary
 
-_LIMIT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
-# Past this many unwanted positions, a second pass costs less than their logits would.
-_HEAD_SKIP = 16
 _PROBE_PREFIXES = (1, 2, 5)  # One token takes other kernels than several do.
 _LARGEST_FLOOR = 2**-5  # Past a few steps of bfloat16, a difference is a fault and not rounding.
 
@@ -71,7 +67,7 @@ class Model:
         mx.eval(module.state)  # Other threads cannot evaluate this thread's pending arrays.
         self.module = module
         self.tokenizer = tokenizer
-        self._arguments = _arguments_of(module)
+        self._arguments = arguments_of(module)
         config = config or self._arguments
         self.model_type: str = config.get("model_type", type(module).__name__)
         self.name = name or self.model_type
@@ -79,7 +75,7 @@ class Model:
         self.generation_config = dict(generation_config or {})
         # A purely recurrent model has no positions, whatever its config says.
         recurrent = all(isinstance(layer, ArraysCache) for layer in self.make_cache())
-        self.max_positions = None if recurrent else _position_limit(config)
+        self.max_positions = None if recurrent else position_limit(config)
         self._configured_positions = self.max_positions  # A user's own limit is no other model.
         self.kernels = bool(kernels) and mx.default_device() == mx.cpu
         self.tokens_processed = 0
@@ -100,7 +96,7 @@ class Model:
     @cached_property
     def vocab_size(self) -> int:
         """How many logits the model gives."""
-        stated = _stated_vocab_size(self.module, self._arguments)
+        stated = stated_vocab_size(self.module, self._arguments)
         return stated or self.probe([[0]], self.make_cache()).shape[-1]
 
     @cached_property
@@ -181,7 +177,7 @@ class Model:
     def _take_fingerprint(self) -> str:
         weights = self._hash_weights(self.module)  # First: a layer may keep the probe's arrays.
         logits, dtype = self.once(self._run_probe)
-        settings = _arguments_of(self.module), identity.layer_settings(self.module), str(dtype)
+        settings = arguments_of(self.module), identity.layer_settings(self.module), str(dtype)
         half = dtype != mx.float32
         return identity.fingerprint_of(weights, settings, logits, Rounding.of(dtype), half=half)
 
@@ -206,7 +202,7 @@ class Model:
         """The probe's logits [positions, vocabulary], and the precision they were computed in."""
         tokens = identity.probe_tokens(self.vocab_size, self._configured_positions)
         logits = self.probe([tokens], self.make_cache(), len(tokens))[0]
-        return logits, mx.float32 if self.kernels else _main_dtype(self.module)
+        return logits, mx.float32 if self.kernels else main_dtype(self.module)
 
     @property
     def fallbacks(self) -> dict[str, str]:
@@ -252,7 +248,7 @@ class Model:
     def _run(self) -> Callable[[np.ndarray, list[Any] | None, int, TappedPass | None], np.ndarray]:
         if not self.kernels:
             device.wire_memory()
-            return partial(_run_stock, self.module, StockTaps())
+            return StockPass(self.module)
         from workbench.models.cpu.host import Accelerated  # Loads Numba, which Metal never needs.
 
         return Accelerated(self.module)
@@ -352,72 +348,3 @@ def check_model(model: object) -> None:
     if not isinstance(model, Model):
         raise WorkbenchError(f"Expected a model, not {model!r:.60}. Use wb.load or wb.Model.")
     device.check_process()
-
-
-def _run_stock(
-    module: nn.Module,
-    taps: StockTaps,
-    ids: np.ndarray,
-    cache: list[Any] | None,
-    keep: int,
-    tap: TappedPass | None,
-) -> np.ndarray:
-    inputs = mx.array(ids)
-    if tap is None and cache is not None and keep and ids.shape[1] - keep > _HEAD_SKIP:
-        module(inputs[:, :-keep], cache=cache)  # MLX is lazy: these logits are never computed.
-        inputs = inputs[:, -keep:]
-    logits = taps.run(module, tap, inputs, cache) if tap else module(inputs, cache=cache)
-    rows, length, width = logits.shape
-    kept = logits[:, length - keep :].astype(mx.float32) if keep else mx.zeros((rows, 0, width))
-    try:
-        mx.eval(kept, [getattr(layer, "state", None) for layer in cache or ()])
-    except RuntimeError as error:
-        if "GatherMM" not in str(error):
-            raise
-        raise WorkbenchError(
-            "On a CPU, stock MLX runs unquantized experts only in float32. Leave kernels on, "
-            "load the model with dtype='float32', or use a quantized one."
-        ) from error
-    return np.array(kept)
-
-
-def _main_dtype(module: nn.Module) -> mx.Dtype:
-    """The type of most floating-point weights or quantization scales, which activations take."""
-    sizes = Counter({mx.float32: 0})
-    for weight in dict(tree_flatten(module.parameters())).values():
-        if mx.issubdtype(weight.dtype, mx.floating):
-            sizes[weight.dtype] += weight.size
-    return sizes.most_common(1)[0][0]
-
-
-def _stated_vocab_size(module: nn.Module, arguments: Mapping[str, Any]) -> int | None:
-    """The config's, if the module bears it out. Configs may count a padded head or not."""
-    size = (arguments.get("text_config") or arguments).get("vocab_size")
-    parts = dict(module.named_modules())
-    ends = [part for path, part in parts.items() if path.endswith("lm_head")] or [
-        part for part in parts.values() if isinstance(part, nn.Embedding | nn.QuantizedEmbedding)
-    ]
-    is_stock = type(module).__call__.__module__.startswith("mlx_lm.")
-    rows = [len(part["weight"]) for part in ends if "weight" in part]
-    return size if is_stock and size in rows else None
-
-
-def _arguments_of(module: nn.Module) -> dict[str, Any]:
-    """The dataclass that the module was built from, as a dict."""
-    for part in module.modules():
-        for name in ("args", "config"):
-            arguments = getattr(part, name, None)
-            if dataclasses.is_dataclass(arguments) and not isinstance(arguments, type):
-                return dataclasses.asdict(arguments)
-    return {}
-
-
-def _position_limit(config: Mapping[str, Any]) -> int | None:
-    config = config.get("text_config") or config
-    limit = next((config[name] for name in _LIMIT_NAMES if config.get(name)), None)
-    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if limit and "yarn" in (scaling.get("rope_type"), scaling.get("type")):
-        # Users turn YaRN on by adding this block, and leave the stated limit as it was.
-        trained = scaling.get("original_max_position_embeddings", limit)
-        return max(limit, int(trained * scaling.get("factor", 1)))
-    return limit

@@ -1,4 +1,4 @@
-"""What a tapped pass hands out, and how stock MLX runs one. `taps.py` is the way in."""
+"""What a tapped pass hands out. `taps.py` is the way in."""
 
 import copy
 import threading
@@ -6,15 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from types import FunctionType
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-
-from workbench.models.rebinding import Alias, Rebinder, is_library_code, methods_of
-from workbench.models.watch import Watch, children, own_bases
 
 Array = Any  # MLX's on stock MLX, where it stays on the device; NumPy's on the CPU kernels.
 
@@ -148,62 +144,3 @@ def _intercepting(kind: Any) -> type:
         return _interception.around(partial(kind.__call__, self, *args, **kwargs))
 
     return type(kind.__name__, (kind,), {"__call__": call})
-
-
-class StockTaps(Rebinder):
-    """Runs tapped passes in stock MLX, on a copy of the module tree that lasts for one pass."""
-
-    def __init__(self) -> None:
-        super().__init__(Watch())
-        self._classes: dict[type, type] = {}
-        self._tap = TappedPass()
-
-    def run(self, module: nn.Module, tap: TappedPass, inputs: mx.array, cache: Any) -> mx.array:
-        """The module's logits, not yet evaluated."""
-        if self.watch.changed():  # One of mlx-lm's functions or classes has been replaced.
-            StockTaps.__init__(self)
-        aliases: list[Alias] = []
-        twin = self._copy(module, {id(layer) for layer in module.layers}, aliases)
-        lent = [alias.lend() for alias in aliases]
-        around = partial(tap.run_layer, given=partial(copy.copy, tap.given), keep=tap.add_hidden)
-        try:
-            self._tap = tap
-            with intercepted(twin.layers if tap.reads_layers else (), around):
-                return twin(inputs, cache=cache)
-        finally:
-            self._tap = TappedPass()
-            for alias, items in zip(aliases, lent, strict=True):
-                alias.take_back(items)
-
-    def counterpart(self, function: Any) -> Any:
-        if function is mx.fast.scaled_dot_product_attention:
-            return self._attend
-        is_plain = type(function) is FunctionType and is_library_code(function)
-        return self.rebound(function) if is_plain else function
-
-    def _attend(self, q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
-        output = mx.fast.scaled_dot_product_attention(q, k, v, **options)
-        if self._tap.wants_attention:
-            self._tap.add_attention(q, k, v, output, **options)
-        return output
-
-    def _copy(self, node: Any, layers: set[int], aliases: list[Alias]) -> Any:
-        if not isinstance(node, dict | list | tuple):
-            return node
-        if not (id(node) in layers or children(node)):
-            return node
-        if not isinstance(node, dict):
-            return type(node)(self._copy(item, layers, aliases) for item in node)
-        items = {name: self._copy(item, layers, aliases) for name, item in node.items()}
-        if not isinstance(node, nn.Module):
-            return items
-        aliases.append(Alias(node, items, self._class(type(node))))
-        return aliases[-1].twin
-
-    def _class(self, kind: type) -> type:
-        if kind not in self._classes:
-            for base in own_bases(kind):
-                self.watch.add(base)
-            body = {name: self(method) for name, method in methods_of(kind).items()}
-            self._classes[kind] = type(kind.__name__, (kind,), body)
-        return self._classes[kind]

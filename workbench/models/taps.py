@@ -14,7 +14,8 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.models.identity import probe_tokens
 from workbench.models.model import Model
-from workbench.models.tapped_pass import StockTaps, TappedPass, as_numpy
+from workbench.models.stock_pass import StockTaps
+from workbench.models.tapped_pass import TappedPass, as_numpy
 
 
 class AttentionSite(NamedTuple):

@@ -85,7 +85,7 @@ class PrefixCache:
         context = Context(model, policy=policy, prompt_length=length)
         if length and context.prompt_length and not self._holds(context, prompt[:length]):
             reader = Context(model, policy=reading_of(context.policy))
-            observed = min(context.policy.observe, length)
+            observed = min(context.observed, length)
             reuse = self._resume(reader, prompt, length - observed)
             if reuse.reused == length - observed:
                 reuse = replace(reuse, observed=observed)

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import BatchKVCache, KVCache
 
+from workbench.models.cpu.in_place import appended_in_place
 from workbench.models.cpu.kernels import attention
 from workbench.models.cpu.kernels.simd import LANES, Format
 from workbench.models.cpu.ops import contiguous_rows, quantize
@@ -61,15 +62,8 @@ class _Stock(NamedTuple):
         return None, None
 
     def append(self, new: Sequence[np.ndarray]) -> None:
-        cache = self.cache
-        if state.in_place and type(cache) is KVCache and cache.offset:
-            start, stop = cache.offset, cache.offset + new[0].shape[2]
-            if stop <= cache.keys.shape[2] and cache.keys.dtype == mx.float32:
-                np.asarray(cache.keys)[:, :, start:stop] = new[0]
-                np.asarray(cache.values)[:, :, start:stop] = new[1]
-                cache.offset = stop
-                return
-        cache.update_and_fetch(*map(to_mlx, new))
+        if not (state.in_place and appended_in_place(self.cache, *new)):
+            self.cache.update_and_fetch(*map(to_mlx, new))
 
 
 def _appending(cache: Any) -> Appending:

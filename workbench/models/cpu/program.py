@@ -65,7 +65,7 @@ class Program:
         return values[-1]
 
 
-class _Pass(threading.local):
+class _RunningPass(threading.local):
     recorder: "Recorder | None" = None  # Set while this thread is recording.
     root: Any = None  # The module whose forward pass it is running,
     keep: int = 0  # and how many positions that wants logits for.
@@ -73,7 +73,7 @@ class _Pass(threading.local):
     in_place = False  # Whether its cache is `AsWritten`.
 
 
-state = _Pass()
+state = _RunningPass()
 
 
 class Block:

@@ -10,13 +10,13 @@ import mlx.nn as nn
 import numpy as np
 
 from workbench.errors import WorkbenchError
+from workbench.models.cpu.in_place import AsWritten
 from workbench.models.cpu.layers import host_layer, stop_replaying, widened
 from workbench.models.cpu.namespace import RecordingRebinder
 from workbench.models.cpu.program import state
 from workbench.models.cpu.symbols import substitute, to_mlx
 from workbench.models.cpu.tapping import run_layer
 from workbench.models.cpu.tracing import Recordings
-from workbench.models.device import AsWritten
 from workbench.models.rebinding import Alias, blank, is_library_code, methods_of
 from workbench.models.tapped_pass import TappedPass, intercepted
 from workbench.models.watch import Watch, children, own_bases, used_items
@@ -48,8 +48,10 @@ class Twin:
         given = [layer.lend() for layer in self._own]
         try:
             state.root, state.keep, state.tap = self.module, keep, tap
-            state.in_place = type(options.get("cache")) is AsWritten
-            if state.in_place:
+            state.in_place = False
+            if type(options.get("cache")) is AsWritten:
+                # A user's layer might run on a copy of its cache, which shares the buffers.
+                state.in_place = vars(self.module).get("_trusted", False)
                 options["cache"] = list(options["cache"])
             with intercepted(self.module.layers if tap and tap.reads_layers else (), run_layer):
                 logits = self.module(mx.array(inputs), **options)
