@@ -183,27 +183,28 @@ class SlotCache:
 
     @classmethod
     def gathered(cls, sources: Sequence[tuple[Self, list[int]]], host: Any, extent: Extent) -> Self:
-        model = max((layer for layer, _ in sources), key=SlotCache.size)
-        size, width = model.size(), sum(len(rows) for _, rows in sources)
-        merged = shallow(
-            model,
-            longest=extent.tokens,
-            positions=np.full((width, model.positions.shape[1], size), -1, np.int32),
-            lengths=np.concatenate([layer.lengths[rows] for layer, rows in sources]),
-        )
-        if host and host.size() == size > 0 and width <= len(host.parts[0]) <= 2 * width:
+        fullest = max((layer for layer, _ in sources), key=SlotCache.size)
+        lengths = np.concatenate([layer.lengths[rows] for layer, rows in sources])
+        size, width = fullest.size(), len(lengths)
+        holes = np.full((width, fullest.positions.shape[1], size), -1, np.int32)
+        merged = shallow(fullest, longest=extent.tokens, positions=holes, lengths=lengths)
+        reused = bool(host and host.size() == size > 0 and width <= len(host.parts[0]) <= 2 * width)
+        if reused:
             merged.parts, merged._end = host.parts, host._end
-        else:  # A batch that has begun to widen goes on widening.
-            widens = host and width > len(host.lengths)
-            height = max(width, min(width * 3 // 2, extent.rows)) if widens else width
-            merged._allocate(model.parts if size else (), height, size, size)
-            host = None
+        else:
+            growing = host and width > len(host.lengths)  # Then more rows are likely to join.
+            room = min(width * 3 // 2, extent.rows) if growing else 0
+            merged._allocate(fullest.parts if size else (), max(width, room), size, size)
         start = 0
         for layer, rows in sources:
+            moves = dict(enumerate(rows, start))
+            if reused and layer is host:  # A row that keeps its place needs no copy.
+                moves = {place: row for place, row in moves.items() if place != row}
+            if moves and layer.size():
+                merged._copy_rows(layer, moves, reused)
+            if reused and layer.size() < size:
+                merged._zero_rows(list(moves), layer.size())
             merged.positions[start : start + len(rows), :, : layer.size()] = layer.positions[rows]
-            moves = {to: row for to, row in enumerate(rows, start) if (layer, to) != (host, row)}
-            if moves and size:
-                merged._copy_rows(layer, moves, reused=host is not None)
             start += len(rows)
         return merged
 
@@ -216,23 +217,29 @@ class SlotCache:
 
     def _copy_rows(self, source: "SlotCache", moves: dict[int, int], reused: bool) -> None:
         """Fill each place in `moves` from that row of `source`, in `reused` buffers or new ones."""
-        size, held = self.size(), source.size()
-        targets: Sequence[Any]
-        if self._end.is_at(self.parts, size) and mx.default_device() == mx.cpu:
-            targets = [np.asarray(part) for part in self.parts]
-            for target, part in zip(targets, map(np.asarray, source.parts), strict=False):
+        held = source.size()
+        if views := self._host_views():
+            for view, part in zip(views, map(np.asarray, source.parts), strict=True):
                 for place, row in moves.items():
-                    target[place, :, :held] = part[row, :, :held]
-        else:
-            targets = self.parts
-            copies = [part[mx.array(list(moves.values())), :, :held] for part in source.parts]
-            if reused:
-                mx.eval(copies)  # While they refer to the buffers, a write would copy those.
-            for target, copied in zip(targets, copies if held else (), strict=False):
-                target[mx.array(list(moves)), :, :held] = copied
-        for target in targets if reused and held < size else ():
-            for place in moves:
-                target[place, :, held:size] = 0  # A NaN in a hole would get through the mask.
+                    view[place, :, :held] = part[row, :, :held]
+            return
+        places, rows = mx.array(list(moves)), mx.array(list(moves.values()))
+        copies = [part[rows, :, :held] for part in source.parts]
+        if reused:
+            mx.eval(copies)  # While they refer to the buffers, a write would copy those.
+        for part, copied in zip(self.parts, copies, strict=True):
+            part[places, :, :held] = copied
+
+    def _zero_rows(self, places: list[int], start: int) -> None:
+        """Clear what earlier rows left from slot `start` on. A NaN would get through the mask."""
+        for part in self._host_views() or self.parts:
+            for place in places:
+                part[place, :, start : self.size()] = 0
+
+    def _host_views(self) -> list[Any]:
+        """The buffers as NumPy arrays, which are quicker to write, if that is safe. Else none."""
+        safe = self._end.is_at(self.parts, self.size()) and mx.default_device() == mx.cpu
+        return [np.asarray(part) for part in self.parts] if safe else []
 
     def _coming(self, count: int) -> "_Coming":
         rows = tuple(self.lengths.tolist()), tuple(self.padding.tolist())
