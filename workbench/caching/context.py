@@ -13,7 +13,7 @@ from workbench.caching.context_file import ContextFile, SavedContext, write_cont
 from workbench.caching.kinds import layers_of
 from workbench.caching.layer import Cache
 from workbench.caching.lossy.policy import PolicyLike, as_policy
-from workbench.caching.stepping import TokenCache, extend_together, read_only, step
+from workbench.caching.stepping import ContextState, TokenCache, extend_together, read_only, step
 from workbench.display import Shown
 from workbench.errors import WorkbenchError, whole_number
 from workbench.models.model import Model, check_model
@@ -160,7 +160,7 @@ class Context(TokenCache):
             kept = self._thinned((*self.checkpoints, *checkpoints))
             known = None if logits is None else read_only(logits)
             evaluated([cache, kept])
-            self._state = type(self._state)(cache, end, end, kept, known, prompt=self.prompt_length)
+            self._state = ContextState(cache, end, end, kept, known, prompt=self.prompt_length)
 
     def snapshot(self) -> Checkpoint:
         """A pinned checkpoint of the present, which the context itself does not keep."""

@@ -1,8 +1,8 @@
 """The one step: a forward pass for some contexts, each with its own number of new tokens.
 
-All that changes in a context is in one immutable `_State`, replaced by a single assignment, so an
-interrupt finds either the old state or the new. A cache that is ahead of the tokens or torn is
-brought back by the rewind rule when next used, and one that is behind catches up in the next pass.
+All that changes in a context is in one immutable `ContextState`, replaced by a single assignment,
+so an interrupt finds either the old state or the new. A cache that is ahead of the tokens or torn
+is brought back by the rewind rule when next used. One that is behind catches up in the next pass.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -18,7 +18,7 @@ from workbench.caching.batch import Batch, Seat, seating
 from workbench.caching.budgets import MIB, budget
 from workbench.caching.checkpoints import Checkpoint, go_back, thinned
 from workbench.caching.kinds import kind_of, layers_of, nested_like
-from workbench.caching.layer import Cache, Extent, Layer
+from workbench.caching.layer import Cache, Extent, Layer, shallow
 from workbench.caching.lossy import scored
 from workbench.caching.lossy.policy import CachePolicy, reading_of
 from workbench.caching.trials import Batching, batching, reads_stepwise
@@ -33,7 +33,7 @@ SPACING = 64  # Tokens between automatic checkpoints, before thinning.
 MAX_UNPINNED = 16
 
 
-class _State(NamedTuple):
+class ContextState(NamedTuple):
     cache: Cache | Seat
     cached: int  # Tokens that the cache holds.
     length: int  # Tokens that the context holds.
@@ -62,16 +62,14 @@ class TokenCache:
 
     def _start_under(self, policy: CachePolicy | None, prompt_length: int | None) -> None:
         self.policy = policy
-        # Given the context as it is just before a rule acts on the prompt, for `fork_under`.
+        # Called once, with the context as it is before a rule acts on the prompt: see `fork_under`.
         self.on_prompt: Callable[[Any], object] | None = None
         self._pins: frozenset[int] = frozenset()  # Positions ahead that want a checkpoint.
-        self._tried = 0  # Where a checkpoint was last taken, even if it was too large to keep.
         self._after_step = bool(policy and policy.after_step)
         # How many of the prompt's last queries a rule is given, if one acts after the prompt.
         self.observed = (policy and policy.observe) or 0
         self._has_own_rule = bool(policy and policy.keep)
-        prompt = prompt_length if self.observed else None
-        self._state = _State(self._make_cache(), 0, 0, prompt=prompt)
+        self._drop_cache(0, prompt_length if self.observed else None)
         if self._after_step or self.observed:
             attention_sites(self.model)  # Refuses a model whose attention cannot be read.
         layers = layers_of(self._own_cache())
@@ -82,6 +80,11 @@ class TokenCache:
         # A ring's rotation changes how attention rounds, and a lossy cache would amplify that.
         rotates = any(kind_of(layer).rotates for layer in layers)
         self._keeps_seat = bool(policy and rotates and self._batching())
+
+    def _drop_cache(self, length: int, prompt: int | None = None) -> None:
+        """Keep only the first `length` tokens, for the next pass to read again."""
+        self._state = ContextState(self._make_cache(), 0, length, prompt=prompt)
+        self._tried = 0  # Where a checkpoint was last taken, even if it was too large to keep.
 
     def __len__(self) -> int:
         return self._state.length
@@ -137,9 +140,7 @@ class TokenCache:
         if not (isinstance(cache, Seat) and cache.batch.width > 1):
             layers = layers_of(own := self._own_cache())
             cache = nested_like(own, [kind_of(layer).clone(layer) for layer in layers])
-        fork = object.__new__(type(self))
-        vars(fork).update(vars(self), _tokens=self.tokens, _state=self._state._replace(cache=cache))
-        return fork
+        return shallow(self, _tokens=self.tokens, _state=self._state._replace(cache=cache))
 
     def fork_under(self, policy: CachePolicy | None, prompt_length: int | None = None) -> Self:
         """A fork of a context that has evicted nothing, under a policy with the same `reading`.
@@ -219,16 +220,16 @@ class TokenCache:
             return self.model, reading_of(self.policy), self._observes()
         return self.model, self.policy_name
 
-    def _advance_to(self, state: _State) -> None:
+    def _advance_to(self, state: ContextState) -> None:
         """Take on `state`. If it has just read the prompt, the policy's rule acts first."""
         if state.cached != state.prompt:
             self._state = state
             return
-        reading = object.__new__(type(self))
-        vars(reading).update(vars(self), _state=state._replace(prompt=None), on_prompt=None)
+        on_prompt, self.on_prompt = self.on_prompt, None
+        reading = shallow(self, _state=state._replace(prompt=None))
         reading.leave_batch()
-        if self.on_prompt:
-            self.on_prompt(reading)
+        if on_prompt:
+            on_prompt(reading)
         cache = reading.fork()._own_cache()
         scored.evict(layers_of(cache))
         self._state = state._replace(cache=cache)
@@ -239,7 +240,7 @@ class TokenCache:
         state = self._state
         kept = tuple(c for c in state.checkpoints if c.position <= length)
         if length < (state.prompt or 0) <= state.length:
-            self._state, self._tried = _State(self._make_cache(), 0, length), 0
+            self._drop_cache(length)
         else:
             self._state = state._replace(length=length, checkpoints=kept)
 
@@ -280,7 +281,7 @@ class TokenCache:
             )
         logits = next((c.logits for c in kept if c.position == cached), None)
         self._tried = min(self._tried, cached)
-        self._state = _State(cache, cached, state.length, kept, logits, prompt=state.prompt)
+        self._state = ContextState(cache, cached, state.length, kept, logits, prompt=state.prompt)
         return trimmed
 
     def _checkpoint(self, pin: bool) -> None:
@@ -381,8 +382,8 @@ def step(feeds: Sequence[Feed]) -> list[np.ndarray]:
     wanted = [rows[len(rows) - feed.keep :] for rows, feed in zip(logits, feeds, strict=True)]
     for (context, stop, keep), state, own, rows in zip(feeds, states, caches, wanted, strict=True):
         last = read_only(rows[-1]) if keep else None
-        length = max(stop, state.length)
-        context._advance_to(_State(own, stop, length, state.checkpoints, last, prompt=state.prompt))
+        length, kept = max(stop, state.length), state.checkpoints
+        context._advance_to(ContextState(own, stop, length, kept, last, prompt=state.prompt))
         if context._pins:
             if stop in context._pins:
                 context._checkpoint(pin=True)
@@ -391,11 +392,15 @@ def step(feeds: Sequence[Feed]) -> list[np.ndarray]:
 
 
 def extend_together(
-    contexts: Sequence[TokenCache], tokens: Sequence[Iterable[int]], every: bool = False
+    contexts: Sequence[TokenCache],
+    tokens: Sequence[Iterable[int]],
+    every: bool = False,
+    on_pass: Callable[[list[Feed]], object] | None = None,
 ) -> list[np.ndarray]:
     """Append to each context its tokens, all or none, in as few passes as they can share.
 
     Gives each one's logits [1, vocabulary] after its last new token, or after `every` one.
+    `on_pass` is called after each pass, with the feeds in the order of its rows.
     """
     lengths = [len(context) for context in contexts]
     prompts = [context.prompt_length for context in contexts]
@@ -404,20 +409,23 @@ def extend_together(
         context.feeds(end, end - length if every else 1)
         for context, length, end in zip(contexts, lengths, ends, strict=True)
     ]
-    logits = {id(c): [np.empty((0, c.model.vocab_size), np.float32)] for c in contexts}
+    logits = {c: [np.empty((0, c.model.vocab_size), np.float32)] for c in contexts}
     try:
         while feeds := [feed for plan in plans if (feed := next(plan, None))]:
             for group in passes(feeds):
                 for feed, rows in zip(group, step(group), strict=True):
-                    logits[id(feed.context)].append(rows)
+                    logits[feed.context].append(rows)
+                if on_pass:
+                    on_pass(group)
     except BaseException:
         for context, length, prompt in zip(contexts, lengths, prompts, strict=True):
             if prompt == context.prompt_length:
                 context._state = context._state._replace(length=length)
             else:
-                context._state = _State(context._make_cache(), 0, length)
+                context._drop_cache(length)
         raise
-    return [np.concatenate(logits[id(context)]) for context in contexts]
+    # What one pass gave needs no copy.
+    return [parts[1] if len(parts) == 2 else np.concatenate(parts) for parts in logits.values()]
 
 
 def read_only(logits: np.ndarray) -> np.ndarray:
@@ -443,9 +451,7 @@ def _evaluate_after_fault(context: TokenCache) -> None:
     try:
         evaluated(context._state.cache)
     except Exception:  # The fault lies in the graph itself, so these buffers are lost.
-        context._state = _State(
-            context._make_cache(), 0, len(context), prompt=context.prompt_length
-        )
+        context._drop_cache(len(context), context.prompt_length)
 
 
 def _with_progress(stops: list[int], start: int) -> Iterator[int]:

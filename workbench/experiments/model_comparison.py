@@ -1,6 +1,6 @@
 """Two models on the same texts: how far their predictions differ, and in which layer it begins."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.caching.context import Context
-from workbench.caching.stepping import passes, step
+from workbench.caching.stepping import Feed, TokenCache, extend_together
 from workbench.display import Shown, show
 from workbench.errors import WorkbenchError
 from workbench.experiments import teacher_forcing
@@ -192,21 +192,17 @@ def _groups(texts: list[list[int]], size: int) -> Iterator[list[int]]:
 
 
 def _read(contexts: list[Context], blocks: list[list[int]], hidden: bool) -> _Reading:
-    """As `extend_together`, but it must know whose rows each tapped pass has."""
-    pairs = zip(contexts, blocks, strict=True)
-    plans = [context.feeds(context.stage(ids), len(ids)) for context, ids in pairs]
-    logits: dict[int, list[np.ndarray]] = {id(context): [] for context in contexts}
-    states: dict[int, list[list[np.ndarray]]] = {id(context): [] for context in contexts}
-    while feeds := [feed for plan in plans if (feed := next(plan, None))]:
-        for group in passes(feeds):
-            with tap(contexts[0].model, hidden=hidden) as tapped:
-                given = step(group)
-            layers = [as_numpy(layer) for layer in tapped[-1].hidden] if hidden else []
-            for row, (feed, rows) in enumerate(zip(group, given, strict=True)):
-                logits[id(feed.context)].append(rows)
-                states[id(feed.context)].append([layer[row, -len(rows) :] for layer in layers])
+    states: dict[TokenCache, list[list[np.ndarray]]] = {context: [] for context in contexts}
+
+    def keep_states(feeds: list[Feed]) -> None:
+        layers = list(map(as_numpy, tapped.pop().hidden))
+        for row, feed in enumerate(feeds):
+            states[feed.context].append([layer[row, -feed.keep :] for layer in layers])
+
+    with tap(contexts[0].model, hidden=hidden) as tapped:
+        logits = extend_together(contexts, blocks, every=True, on_pass=keep_states)
     by_layer = zip(*(part for each in states.values() for part in each), strict=True)
-    return _Reading(list(map(_joined, logits.values())), list(map(_joined, by_layer)))
+    return _Reading(logits, list(map(np.concatenate, by_layer)))
 
 
 def _summed_error(ours: np.ndarray, theirs: np.ndarray) -> float:
@@ -230,10 +226,6 @@ def _tolerance(first: Model, second: Model) -> float:
     if ours == theirs and not first.kernels:  # The kernels' sums depend on how weights are stored.
         return 0
     return max(first.rounding.tolerance, second.rounding.tolerance)
-
-
-def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
-    return np.concatenate(parts) if parts[1:] else parts[0]  # One part needs no copy.
 
 
 def _figures(steps: pd.DataFrame) -> dict[str, Any]:

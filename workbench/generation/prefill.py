@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from functools import partial
 from itertools import chain
 
 from workbench.caching.context import Context
@@ -42,7 +41,9 @@ class Prefill:
         self.seconds = 0.0
         self.phase = "waiting"
         self.is_shared = False  # Whether other prompts wait to start from this one.
-        self._reading: Context | None = None  # The prompt, before a rule that acts after it has.
+        # Receives the context as it is before a rule such as SnapKV acts on the prompt. Prefills
+        # that differ only in that rule share this list, so that the prompt is read once.
+        self._unevicted: list[Context] = []
         self._leader: Prefill | None = None
         self._feeds: Iterator[Feed] = iter(())
 
@@ -63,24 +64,24 @@ class Prefill:
         A `reusable` prompt is checkpointed wherever an edit or a branch is likely to start.
         """
         length = len(self.prompt)
-        if self._reading is None:
-            context, self.reuse = _resumed(model, self.tokens, length, self.policy, cache)
+        unevicted, self._unevicted = self._unevicted, []
+        if unevicted:
+            context = unevicted[0].fork_under(self.policy, length)
+            self.reuse = Reuse(length, len(self.tokens), length, "exact")
         else:
-            context = self._reading.fork_under(self.policy, length)
-            self._reading, self.reuse = None, Reuse(length, len(self.tokens), length, "exact")
-        held, pins, takers = len(context), set(), []
+            context, self.reuse = _resumed(model, self.tokens, length, self.policy, cache)
+        held, pins = len(context), set()
         start = self.tokens[: held + _WORTH_SHARING]
         for other in later:
-            if other.context is not None or other._reading is not None:
+            if other.context is not None or other._unevicted:
                 continue
             if held < length and self._observes_as(other):
-                other._leader = self
-                takers.append(other)
+                other._leader, other._unevicted = self, self._unevicted
             elif len(start) == held + _WORTH_SHARING and other._starts_with(start, self.policy):
                 other._leader, self.is_shared = self, True
                 pins.add(shared_length(self.tokens, other._reusable))
         if held < (context.prompt_length or 0):
-            context.on_prompt = partial(self._share, context, takers)
+            context.on_prompt = self._unevicted.append
         if reusable and context.needs_checkpoints:
             pins |= {max(len(self.tokens) - 1, 1), *self.runs[0].prompt.boundaries_from(held)}
         feeds = [context.feeds(context.stage(self.tokens[held:], pins))]
@@ -101,8 +102,9 @@ class Prefill:
 
     def take_contexts(self) -> list[Context]:
         """What later prompts may start from. This lets go of what a rule has evicted."""
-        reading, self._reading = self._reading, None
-        return [context for context in (*self.others, reading, self.context) if context is not None]
+        assert self.context is not None
+        unevicted, self._unevicted = self._unevicted, []
+        return [*self.others, *unevicted, self.context]
 
     @property
     def _observed(self) -> int | None:
@@ -120,11 +122,6 @@ class Prefill:
         """Whether the two differ only in the rule that acts after their prompt."""
         alike = self._observed and self._observed == other._observed and self.prompt == other.prompt
         return bool(alike) and reading_of(self.policy) == reading_of(other.policy)
-
-    def _share(self, context: Context, takers: list[Prefill], reading: Context) -> None:
-        context.on_prompt = None
-        for prefill in (self, *(taker for taker in takers if taker.context is None)):
-            prefill._reading = reading
 
 
 def _resumed(
