@@ -50,7 +50,7 @@ def matmul(stored: Format) -> Any:
     # Tall tiles convert 16-bit floats for free. Other weights are converted once, into a panel,
     # if there are more than `direct_rows`.
     direct = stored == "float32" or (isinstance(stored, str) and LANES == 16)
-    direct_rows = 2 * ROWS if isinstance(stored, str) or stored == 4 else ROWS
+    direct_rows = 2 * ROWS if isinstance(stored, str) or (stored, LANES) == (4, 16) else ROWS
     # Weights are taken `wide` rows by at most `deep` at a time, so that a tile's rows of x stay
     # in the first cache, and the panel with them.
     wide, deep = (4 * COLUMNS, 1536) if direct else (2 * COLUMNS, 576)

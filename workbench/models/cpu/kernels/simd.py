@@ -4,7 +4,7 @@ Python loops here unroll into registers; only `_loop` is a loop at run time. Add
 strides are in bytes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from math import factorial, log
 from typing import Any
@@ -16,7 +16,7 @@ from numba.core import cgutils
 from workbench.models.cpu.kernels.native import LITERAL, cpu_features, emitted
 
 # A tile's ROWS x COLUMNS sums, with its inputs, fill the vector registers.
-LANES, ROWS = (16, 6) if "+avx512f" in cpu_features() else (8, 3)
+LANES, ROWS, _REGISTERS = (16, 6, 32) if "+avx512f" in cpu_features() else (8, 3, 16)
 COLUMNS = 4
 NARROW_ROWS = 8  # Of a tile one vector wide: enough sums to hide the latency of each.
 SMALLEST_GROUP = 32  # Quantized numbers that share a scale and a bias.
@@ -58,10 +58,8 @@ def dot_tile(b: Any, stored: Format, *arguments: Any) -> None:
                 b.store(_at(b, b.load(upcoming), pace, step // LANES), upcoming)
                 read = [_read(b, stored, weights, j, k) for j in chosen]
                 for v, tile in enumerate(zip(*read, strict=True)):
-                    for i, row in enumerate(sums):
-                        value = _load(b, _vector_at(b, _at(b, _row(b, x, i), k, 4), v), _VECTOR)
-                        for weight, total in zip(tile, row, strict=True):
-                            b.store(_fma(b, value, weight, b.load(total)), total)
+                    places = [_vector_at(b, _at(b, _row(b, x, i), k, 4), v) for i in range(height)]
+                    _multiply_add(b, sums, [_load(b, place, _VECTOR) for place in places], tile)
             totals = [_add_lanes(b, *map(b.load, row)) for row in sums]
             places = [_at(b, _row(b, out, i), left, 4) for i in range(height)]
             _write_totals(b, places, totals, b.sub(columns, left), start)
@@ -97,10 +95,8 @@ def mix_tile(b: Any, vectors: int, *arguments: Any) -> None:
             for upcoming in ahead:
                 _prefetch(b, _row(b, upcoming, j))
             tile = [_load(b, place, _VECTOR) for place in parts(_row(b, values, j))]
-            for i, row in enumerate(sums):
-                share = _splat(b, _load(b, b.add(_row(b, shares, i), b.mul(j, step)), _FLOAT))
-                for value, total in zip(tile, row, strict=True):
-                    b.store(_fma(b, share, value, b.load(total)), total)
+            column = [b.add(_row(b, shares, i), b.mul(j, step)) for i in range(height)]
+            _multiply_add(b, sums, [_splat(b, _load(b, at, _FLOAT)) for at in column], tile)
         for row_places, row in zip(places, sums, strict=True):
             for place, total in zip(row_places, row, strict=True):
                 _store(b, place, b.load(total))
@@ -162,6 +158,19 @@ def exp(b: Any, x: Any) -> Any:
     coarse = 355 / 512  # Few enough bits of ln 2 that n times it is exact.
     r = _fma(b, n, _FLOAT(coarse - log(2)), _fma(b, n, _FLOAT(-coarse), x))
     return b.select(underflows, _FLOAT(0.0), b.fmul(_series(b, r, 1), _power_of_two(b, shifted)))
+
+
+def _multiply_add(b: Any, sums: list[Any], down: Sequence[Any], across: Sequence[Any]) -> None:
+    """Add down[i] * across[j] to sums[i][j].
+
+    The inner loop's values stay in registers, while the outer one's pass through one more. If that
+    would spill a sum, which halves the speed, the loops change places.
+    """
+    if (len(down) + 1) * len(across) + 1 > _REGISTERS:
+        sums, down, across = [*zip(*sums, strict=True)], across, down
+    for row, value in zip(sums, down, strict=True):
+        for total, other in zip(row, across, strict=True):
+            b.store(_fma(b, value, other, b.load(total)), total)
 
 
 def _series(b: Any, x: Any, rate: float) -> Any:
