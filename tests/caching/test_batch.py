@@ -11,9 +11,9 @@ from mlx_lm.models import cache as stock
 import workbench as wb
 from tests.generation.support import WARM, Counter, assert_true_to_a_fresh_pass, fail_when, tiny
 from tests.support import examples
-from workbench.caching.attention import Plain
 from workbench.caching.budgets import Footprint
 from workbench.caching.kinds import KINDS, contents, layers_of
+from workbench.caching.kinds.attention import Plain
 from workbench.caching.layer import Extent
 from workbench.caching.stepping import Feed, extend_together, passes, step
 from workbench.models.tiny import ARCHITECTURES

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.sampling import compiled
+from workbench.sampling.kernels import compiling
 
 SOURCE = "def double(x):\n    return 2 * x\n"
 
 
 @pytest.fixture
 def build():
-    compiled._say_once.cache_clear()
-    return partial(compiled.build, partial(numba.njit, "int64(int64)"))
+    compiling._say_once.cache_clear()
+    return partial(compiling.build, partial(numba.njit, "int64(int64)"))
 
 
 def test_only_real_compiling_of_ours_is_announced(build, tmp_path, capsys, monkeypatch):
@@ -25,7 +25,7 @@ def test_only_real_compiling_of_ours_is_announced(build, tmp_path, capsys, monke
     double = import_module("doubling").double
     assert build(double)(2) == 4
     assert capsys.readouterr().err.count("Compiling") == 1
-    compiled._say_once.cache_clear()
+    compiling._say_once.cache_clear()
     assert build(double)(3) == numba.njit(double)(3) == 6
     assert not capsys.readouterr().err
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import workbench as wb
-from workbench.sampling.unknown import bounds
+from workbench.sampling.partial.unknown import bounds
 
 RESPONSES = Path(__file__).parent / "fixtures" / "responses"
 SEINE = [" located", " on", " the", " river", " Se"]

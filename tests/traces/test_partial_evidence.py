@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.support import examples
 from tests.traces.support import BYTES, SAMPLERS, fake_logits, run, softmax
-from workbench.sampling.served import Listed, SeenVocabulary, Served
-from workbench.sampling.unknown import bounds
+from workbench.sampling.partial.served import Listed, SeenVocabulary, Served
+from workbench.sampling.partial.unknown import bounds
 
 ENGINES = [None, "llama.cpp", "mlx-lm", "vllm", "ollama-wip"]
 SETTINGS = {

@@ -118,6 +118,10 @@ class Kind:
         """Which of the slots with these `positions` the next token reads."""
         return positions >= 0
 
+    def attended(self, before: Layer, after: Layer, slots: int) -> np.ndarray | None:
+        """The positions [heads or 1, `slots` or more] that a one-token pass read, if known."""
+        return None
+
     def can_trim(self, layer: Layer, length: int) -> bool:
         """Whether cutting it back to its first `length` tokens is exact."""
         return False

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from numba import njit, types
 
-from workbench.sampling.compiled import build
+from workbench.sampling.kernels.compiling import build
 
 _ROW = types.Array(types.float32, 1, "C")
 _SERIES_BELOW = 0.125  # Nats. There the series and the plain form both err by about 1e-5 of a term.

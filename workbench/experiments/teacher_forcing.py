@@ -1,8 +1,6 @@
 """Reading one given text in several contexts, and measuring each prediction against the first's."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
-from importlib import import_module
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -101,15 +99,12 @@ def summary_of(steps: pd.DataFrame) -> dict[str, float]:
 
 
 def _compared(first: np.ndarray, second: np.ndarray, token: int | None) -> tuple[float, ...]:
+    from workbench.experiments.divergence import divergence  # Late, because it loads Numba.
+
     tops = first.argmax(), second.argmax()  # Or the first NaN.
     if not np.isfinite([first[tops[0]], second[tops[1]]]).all():
         raise WorkbenchError("The logits are NaN or infinite, so nothing can be measured.")
     a, b = first - first[tops[0]], second - second[tops[1]]
-    kl, moved, log_a, log_b = _kernel()(a, b, np.exp(a), np.exp(b))
+    kl, moved, log_a, log_b = divergence(a, b, np.exp(a), np.exp(b))
     surprises = (np.nan, np.nan) if token is None else (log_b - b[token], log_a - a[token])
     return kl, tops[0] != tops[1], moved, *surprises
-
-
-@cache
-def _kernel() -> Callable[..., tuple[float, float, float, float]]:
-    return import_module("workbench.experiments.divergence").divergence  # Loads Numba.

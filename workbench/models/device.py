@@ -1,11 +1,10 @@
-"""What MLX needs from the process around it: wired memory, a bounded buffer pool, threads."""
+"""What MLX needs from the process around it: no fork, a bounded buffer pool, tidy threads."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import mlx.core as mx
-from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from workbench.errors import WorkbenchError
 
@@ -24,14 +23,6 @@ def check_process() -> None:
             "This process was forked after a model was loaded, and MLX's threads do not survive "
             "a fork. Use multiprocessing.get_context('spawn') and load the model in each process."
         )
-
-
-def wire_memory() -> None:
-    """Keep Metal's buffers resident, or macOS pages a large model out between tokens.
-
-    The limit stays set, as in mlx-lm's server, since a notebook's next run may come at any time.
-    """
-    maybe_set_recommended_wired_limit()
 
 
 def bound_buffer_pool() -> None:

@@ -247,7 +247,6 @@ class Model:
     @cached_property
     def _run(self) -> Callable[[np.ndarray, list[Any] | None, int, TappedPass | None], np.ndarray]:
         if not self.kernels:
-            device.wire_memory()
             return StockPass(self.module)
         from workbench.models.cpu.host import Accelerated  # Loads Numba, which Metal never needs.
 

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from workbench.errors import WorkbenchError
 from workbench.models.rebinding import Alias, Rebinder, is_library_code, methods_of
@@ -23,6 +24,9 @@ class StockPass:
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._taps = module, StockTaps()
+        # Or macOS pages a large model out between tokens. The limit stays set, as in mlx-lm's
+        # server, since a notebook's next run may come at any time.
+        maybe_set_recommended_wired_limit()
 
     def __call__(
         self, ids: np.ndarray, cache: list[Any] | None, keep: int, tap: TappedPass | None

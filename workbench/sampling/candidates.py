@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.sampling.compiled import kernels
+from workbench.sampling.kernels import kernels
 
 # Cuts are lenient by this relative amount, so that equality on paper survives float64 rounding.
 ROUNDING = 1e-12

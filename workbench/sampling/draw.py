@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.errors import whole_number
-from workbench.sampling.compiled import kernels
 from workbench.sampling.explanation import Explanation
-from workbench.sampling.partial import PartialCandidates, count_of
+from workbench.sampling.kernels import kernels
+from workbench.sampling.partial.candidates import PartialCandidates, count_of
 from workbench.sampling.stage import Candidates, History, Stage
 
 _TOSSES = {

@@ -10,9 +10,9 @@ import numpy as np
 
 from workbench.display import Shown
 from workbench.errors import WorkbenchError, one_of, whole_number
-from workbench.sampling.partial import PartialCandidates, count_of, keeps_all, rank_of
+from workbench.sampling.partial.candidates import PartialCandidates, count_of, keeps_all, rank_of
+from workbench.sampling.partial.unknown import between, bounds
 from workbench.sampling.stage import Candidates, Stage
-from workbench.sampling.unknown import between, bounds
 from workbench.sampling.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.sampling.candidates import as_numbers
-from workbench.sampling.compiled import kernels
+from workbench.sampling.kernels import kernels
 from workbench.sampling.vocabulary import Vocabulary
 
 _UNWRITTEN = -1

@@ -12,13 +12,13 @@ from workbench.sampling.candidates import Candidates
 from workbench.sampling.constraints.constraint import Constraint
 from workbench.sampling.draw import Draw, State
 from workbench.sampling.engines.dialects import window_is_off
-from workbench.sampling.evidence import Evidence
 from workbench.sampling.history import History
-from workbench.sampling.partial import NEVER_CUT, PER_TOKEN, PartialCandidates
-from workbench.sampling.served import SeenVocabulary
+from workbench.sampling.partial.candidates import NEVER_CUT, PER_TOKEN, PartialCandidates
+from workbench.sampling.partial.evidence import Evidence
+from workbench.sampling.partial.served import SeenVocabulary
+from workbench.sampling.partial.unknown import Unknown, between
 from workbench.sampling.stage import Stage
 from workbench.sampling.stages.catalogue import built_in, is_off
-from workbench.sampling.unknown import Unknown, between
 
 # Moves the ceiling off the listed logits. Upwards, a tie with an unlisted token stays open.
 # Downwards, it takes a server's word for which of two tied tokens ranks first.

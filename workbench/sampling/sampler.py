@@ -13,8 +13,8 @@ from workbench.sampling import serialization
 from workbench.sampling.draw import Draw, State, signed_seed
 from workbench.sampling.engines import defaults, ordering
 from workbench.sampling.engines.dialects import engine_named
-from workbench.sampling.evidence import Evidence, kept_row
 from workbench.sampling.explanation import Explanation
+from workbench.sampling.partial.evidence import Evidence, kept_row
 from workbench.sampling.partial_draw import PartialDraw
 from workbench.sampling.stage import Candidates, History, Stage, keywords
 from workbench.sampling.stages.catalogue import SETTINGS

@@ -11,8 +11,8 @@ import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.files.presets.loading import parse_preset
+from workbench.sampling.partial.served import Listed, Served
 from workbench.sampling.sampler import Sampler
-from workbench.sampling.served import Listed, Served
 from workbench.sampling.stages.catalogue import SETTINGS, is_off
 
 Body = dict[str, Any]

@@ -13,8 +13,8 @@ from typing import Any
 from workbench.atomic import PathLike
 from workbench.errors import WorkbenchError, whole_number
 from workbench.files.text import parse_json, read_text
+from workbench.sampling.partial.served import Listed, SeenVocabulary, Served
 from workbench.sampling.sampler import Sampler
-from workbench.sampling.served import Listed, SeenVocabulary, Served
 from workbench.servers.chunks import MAX_SEED, Chunk, json_on, read_chunk, reported_sampler
 from workbench.traces.storage import container
 from workbench.traces.storage.logit_storage import MEMORY_BUDGET

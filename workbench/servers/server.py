@@ -19,8 +19,8 @@ from workbench.generation.request import Request
 from workbench.generation.streams import Stream
 from workbench.sampling.constraints.schemas import plain_schema
 from workbench.sampling.engines.dialects import engine_named
+from workbench.sampling.partial.served import Listed, SeenVocabulary, Served
 from workbench.sampling.sampler import Sampler
-from workbench.sampling.served import Listed, SeenVocabulary, Served
 from workbench.servers.apis.base import TEMPLATE_OPTIONS, Api, Call, SentPrompt
 from workbench.servers.apis.detection import detect
 from workbench.servers.chunks import MAX_SEED

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.sampling.draw import Draw, State
+from workbench.sampling.partial.unknown import Unknown
 from workbench.sampling.partial_draw import PartialDraw
 from workbench.sampling.stage import Stage
-from workbench.sampling.unknown import Unknown
 
 NEGLIGIBLE = 1e-9  # Below this a distance is float rounding.
 

@@ -12,10 +12,10 @@ from workbench.display import Shown
 from workbench.errors import WorkbenchError, one_of
 from workbench.sampling.draw import Draw
 from workbench.sampling.engines.dialects import ENGINES
-from workbench.sampling.evidence import kept_row
 from workbench.sampling.explanation import Explanation
+from workbench.sampling.partial.evidence import kept_row
+from workbench.sampling.partial.unknown import Unknown, between, bounds
 from workbench.sampling.sampler import Sampler
-from workbench.sampling.unknown import Unknown, between, bounds
 from workbench.sampling.vocabulary import Vocabulary
 from workbench.traces.distance import NEGLIGIBLE, Cause, causes, total_variation
 from workbench.traces.records import Player

@@ -12,10 +12,10 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.sampling.constraints.constraint import Constraint
 from workbench.sampling.draw import Draw, State
-from workbench.sampling.evidence import Evidence
+from workbench.sampling.partial.evidence import Evidence
+from workbench.sampling.partial.unknown import Unknown
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.stages.catalogue import built_in
-from workbench.sampling.unknown import Unknown
 from workbench.sampling.vocabulary import Vocabulary
 from workbench.traces.storage.logit_storage import LogitRow
 from workbench.traces.summary import Level, Odds, Summary, funnel_of, odds_of, summary_of

@@ -10,9 +10,9 @@ from workbench.errors import WorkbenchError, whole_number
 from workbench.sampling.constraints.constraint import Constraint
 from workbench.sampling.draw import Draw
 from workbench.sampling.explanation import Explanation
-from workbench.sampling.partial import count_of
+from workbench.sampling.partial.candidates import count_of
+from workbench.sampling.partial.unknown import Unknown
 from workbench.sampling.sampler import Sampler
-from workbench.sampling.unknown import Unknown
 from workbench.traces.recording import TraceT
 from workbench.traces.records import Player
 from workbench.traces.table import with_bounds

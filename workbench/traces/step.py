@@ -7,9 +7,9 @@ import numpy as np
 from workbench.display import Shown
 from workbench.errors import WorkbenchError
 from workbench.sampling.draw import Draw
-from workbench.sampling.evidence import Evidence
 from workbench.sampling.explanation import Explanation
-from workbench.sampling.partial import count_of
+from workbench.sampling.partial.candidates import count_of
+from workbench.sampling.partial.evidence import Evidence
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.stage import Candidates, History, stage
 from workbench.traces.recording import TraceT

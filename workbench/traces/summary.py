@@ -8,10 +8,10 @@ import numpy as np
 from workbench.sampling.constraints.constraint import Constraint
 from workbench.sampling.constraints.grammar import GrammarState
 from workbench.sampling.draw import Draw
-from workbench.sampling.partial import count_of, rank_of
+from workbench.sampling.partial.candidates import count_of, rank_of
+from workbench.sampling.partial.unknown import Unknown
 from workbench.sampling.partial_draw import PartialDraw
 from workbench.sampling.stage import Candidates
-from workbench.sampling.unknown import Unknown
 
 ALTERNATIVES = 5
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench.errors import one_of
-from workbench.sampling.unknown import Unknown, bounds
+from workbench.sampling.partial.unknown import Unknown, bounds
 from workbench.traces.step import Step
 
 if TYPE_CHECKING:

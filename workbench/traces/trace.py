@@ -12,9 +12,9 @@ from workbench.display import Shown, show
 from workbench.errors import WorkbenchError, whole_number
 from workbench.sampling.constraints.grammar import grammar_broken, satisfies
 from workbench.sampling.draw import Draw, State
+from workbench.sampling.partial.served import SeenVocabulary, Served
+from workbench.sampling.partial.unknown import Unknown
 from workbench.sampling.sampler import Sampler
-from workbench.sampling.served import SeenVocabulary, Served
-from workbench.sampling.unknown import Unknown
 from workbench.traces import table
 from workbench.traces.distance import total_variation
 from workbench.traces.recording import Recording

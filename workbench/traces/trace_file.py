@@ -11,9 +11,9 @@ from safetensors import SafetensorError
 from workbench.atomic import PathLike
 from workbench.caching.prefix.reuse import Reuse
 from workbench.errors import WorkbenchError
-from workbench.sampling.evidence import Evidence
+from workbench.sampling.partial.evidence import Evidence
+from workbench.sampling.partial.served import SeenVocabulary
 from workbench.sampling.sampler import Sampler
-from workbench.sampling.served import SeenVocabulary
 from workbench.sampling.vocabulary import Vocabulary
 from workbench.traces.recording import Recording, TraceT
 from workbench.traces.records import Mixed, Record, TakenBack

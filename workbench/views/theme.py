@@ -26,7 +26,7 @@ from importlib.resources import files
 from numbers import Integral, Real
 from typing import Literal
 
-from workbench.sampling.unknown import Unknown, bounds
+from workbench.sampling.partial.unknown import Unknown, bounds
 
 # After Okabe and Ito's colour-blind-safe set, at a lightness that holds on white and on black.
 BLUE, ORANGE, GREEN, PURPLE = "#2f86d6", "#e69500", "#00a37a", "#c873a5"

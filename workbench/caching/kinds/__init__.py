@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from mlx_lm.models import cache as stock
 
-from workbench.caching.attention import Chunked, Concatenated, Plain, Quantized
+from workbench.caching.kinds.attention import Chunked, Concatenated, Plain, Quantized
 from workbench.caching.kinds.recurrent import Recurrent
 from workbench.caching.kinds.window import Window
 from workbench.caching.layer import Cache, Contents, Kind, Layer

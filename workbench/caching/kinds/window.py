@@ -10,7 +10,7 @@ import numpy as np
 from mlx_lm.models.cache import RotatingKVCache
 
 from workbench.caching.arrays import compact
-from workbench.caching.attention import AttentionKind, mapped
+from workbench.caching.kinds.attention import AttentionKind, mapped
 from workbench.caching.layer import BatchLayer, Layer, shallow
 from workbench.caching.slots import SlotCache
 from workbench.models.model import Model

@@ -146,6 +146,12 @@ class Lossy(Kind):
     def live(self, layer: LossyKVCache, positions: np.ndarray) -> np.ndarray:
         return layer.sees(layer.offset, positions)
 
+    def attended(self, before: LossyKVCache, after: LossyKVCache, slots: int) -> np.ndarray:
+        if after.size() == slots:
+            return after.positions[0]
+        # It dropped slots after the pass had read them.
+        return np.pad(before.positions[0], [(0, 0), (0, 1)], constant_values=before.lengths[0])
+
     def can_trim(self, layer: LossyKVCache, length: int) -> bool:
         whole = layer.size() == layer.lengths[0] or length >= layer.lengths[0]
         return bool(whole) or (length > layer.policy.sinks and layer.can_trim(0, length))

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.caching.arrays import bytes_in, evaluated
-from workbench.caching.attention import cut_span
 from workbench.caching.checkpoints import Checkpoint
+from workbench.caching.kinds.attention import cut_span
 from workbench.caching.overlap import shared_length
 from workbench.caching.prefix.eviction import Usage
 from workbench.sampling.vocabulary import Vocabulary

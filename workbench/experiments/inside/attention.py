@@ -5,11 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from workbench.caching.attention import AttentionKind
 from workbench.caching.kinds import kind_of, nearest_kind
-from workbench.caching.layer import Layer
 from workbench.caching.lossy.policy import PolicyLike
-from workbench.caching.slots import SlotCache
 from workbench.display import Shown, show
 from workbench.errors import WorkbenchError, whole_number
 from workbench.experiments.inside.revisit import Revisit, revisit
@@ -118,7 +115,9 @@ def attention(
 def _positions(run: Revisit, call: AttentionCall, seen: np.ndarray) -> np.ndarray:
     """The position in each slot that the call read: [query heads, slots]."""
     (heads, slots), layer = seen.shape, run.after[call.cache]
-    held = _held(run.before[call.cache], layer, slots, len(run.tokens))
+    held = kind_of(layer).attended(run.before[call.cache], layer, slots)
+    if held is None and nearest_kind(layer).by_position:  # A user's subclass of a plain cache.
+        held = np.arange(len(run.tokens))[None]
     if held is not None and held.shape[1] >= slots and (held[:, slots:] < 0).all():
         positions = held[:, :slots].repeat(heads // len(held), axis=0)
         if (positions[seen] >= 0).all() and positions.max() == len(run.tokens) - 1:
@@ -127,16 +126,3 @@ def _positions(run: Revisit, call: AttentionCall, seen: np.ndarray) -> np.ndarra
         f"The attention of layer {call.layer} cannot be shown on the text: which tokens it read "
         f"from its {type(layer).__name__} is unknown."
     )
-
-
-def _held(before: Layer, after: Layer, slots: int, length: int) -> np.ndarray | None:
-    """The positions [key heads or 1, slots or more] that a cache gave to attention."""
-    if isinstance(after, SlotCache):
-        if after.size() == slots:
-            return after.positions[0]
-        # It has dropped slots since it gave them.
-        return np.pad(before.positions[0], [(0, 0), (0, 1)], constant_values=length - 1)
-    kind = kind_of(after)
-    if isinstance(kind, AttentionKind):
-        return kind.positions(after, after.keys.shape[2])[None]
-    return np.arange(length)[None] if nearest_kind(after).by_position else None

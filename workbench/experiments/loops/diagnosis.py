@@ -14,9 +14,9 @@ from workbench.experiments.metrics import find_loop
 from workbench.models.model import Model
 from workbench.sampling.engines.dialects import window_is_off
 from workbench.sampling.explanation import Explanation, Fate, Move
+from workbench.sampling.partial.unknown import Unknown, between, bounds
 from workbench.sampling.stage import Stage
 from workbench.sampling.stages.catalogue import built_in, is_off
-from workbench.sampling.unknown import Unknown, between, bounds
 from workbench.traces.step import Step
 from workbench.traces.trace import Trace
 

@@ -11,7 +11,7 @@ from math import nan
 from workbench.experiments.analysis.sweep_run import SweepRun
 from workbench.experiments.sweeps.scheduling import Progress, SweepJob
 from workbench.generation.remote import Remote
-from workbench.sampling.served import SeenVocabulary
+from workbench.sampling.partial.served import SeenVocabulary
 from workbench.servers.connection import ServerError
 from workbench.traces.trace import Trace
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.sampling.compiled import kernels
+from workbench.sampling.kernels import kernels
 from workbench.sampling.stage import Candidates, History, Setting, stage
 from workbench.sampling.token_settings import (
     Bias,

@@ -4,8 +4,8 @@ import math
 
 from workbench.files.presets.exports import llama_cpp_samplers
 from workbench.sampling.engines.dialects import ENGINES
+from workbench.sampling.partial.served import SeenVocabulary
 from workbench.sampling.sampler import Sampler
-from workbench.sampling.served import SeenVocabulary
 from workbench.servers.apis.base import TEMPLATE_OPTIONS, Api, Call, SentPrompt
 from workbench.servers.chunks import Body, reported_sampler
 from workbench.servers.connection import Connection

@@ -3,7 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
-from workbench.sampling.served import Served
+from workbench.sampling.partial.served import Served
 from workbench.servers.chunks import Chunk
 from workbench.servers.probing.filters import OPENINGS
 from workbench.servers.probing.report import Finding

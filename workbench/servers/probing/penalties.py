@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from workbench.sampling.served import Served
+from workbench.sampling.partial.served import Served
 from workbench.servers.chunks import Chunk
 from workbench.servers.probing.report import Finding, honoured_if, yes_if
 from workbench.servers.probing.trials import MARGIN, Trials, Undecided, gap, ranked, spelt

@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.sampling.engines.dialects import engine_named
-from workbench.sampling.served import Served
+from workbench.sampling.partial.served import Served
 from workbench.sampling.stages.catalogue import SETTINGS
 from workbench.servers.apis.base import SWITCHES, Api, Call
 from workbench.servers.chunks import Chunk, read_chunk

@@ -1,9 +1,9 @@
 """The comparison of engines."""
 
 from workbench.sampling.engines.dialects import ENGINES
-from workbench.sampling.partial import count_of
+from workbench.sampling.partial.candidates import count_of
+from workbench.sampling.partial.unknown import Unknown
 from workbench.sampling.stage import keywords
-from workbench.sampling.unknown import Unknown
 from workbench.traces.engine_comparison import EngineComparison
 from workbench.views import theme
 from workbench.views.theme import Html, muted, percent, section, tag

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from workbench.sampling.unknown import bounds
+from workbench.sampling.partial.unknown import bounds
 from workbench.traces.trace import Trace
 from workbench.views import theme
 from workbench.views.figures import plot_text, themed_figure

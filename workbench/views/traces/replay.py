@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from workbench.sampling.unknown import Unknown
+from workbench.sampling.partial.unknown import Unknown
 from workbench.traces.replay import Replay, ReplayStep
 from workbench.views import text, theme
 from workbench.views.sampling.sampler import settings_line

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from workbench.sampling.explanation import Explanation, Fate, Token
-from workbench.sampling.partial import count_of
-from workbench.sampling.unknown import bounds
+from workbench.sampling.partial.candidates import count_of
+from workbench.sampling.partial.unknown import bounds
 from workbench.traces.step import Step
 from workbench.traces.summary import Alternative, Level
 from workbench.views import theme

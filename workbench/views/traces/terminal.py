@@ -1,6 +1,6 @@
 """A trace for a terminal."""
 
-from workbench.sampling.unknown import bounds
+from workbench.sampling.partial.unknown import bounds
 from workbench.traces.step import Step
 from workbench.traces.trace import Trace
 from workbench.views import text

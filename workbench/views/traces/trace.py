@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from workbench.sampling.unknown import bounds
+from workbench.sampling.partial.unknown import bounds
 from workbench.traces.step import Step
 from workbench.traces.summary import Alternative
 from workbench.traces.trace import Trace

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from workbench.sampling.unknown import Unknown, bounds
+from workbench.sampling.partial.unknown import Unknown, bounds
 from workbench.traces.replay import Replay
 from workbench.views.text import chosen
 

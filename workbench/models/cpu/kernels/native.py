@@ -18,7 +18,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from workbench.sampling.compiled import build
+from workbench.sampling.kernels.compiling import build
 
 NUMBERS = 5
 OPERAND_WORDS = 9

@@ -9,8 +9,8 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, whole_number
 from workbench.sampling.candidates import Candidates, as_numbers
-from workbench.sampling.partial import log_sum
-from workbench.sampling.unknown import between
+from workbench.sampling.partial.candidates import log_sum
+from workbench.sampling.partial.unknown import between
 
 # Servers round their logprobs, some to bfloat16, so the listed mass may pass 1 by this much.
 _MOST_MASS = 1.15

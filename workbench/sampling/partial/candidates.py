@@ -14,9 +14,9 @@ import numpy as np
 
 from workbench.sampling.candidates import Candidates
 from workbench.sampling.history import History
+from workbench.sampling.partial.unknown import Unknown, between
 from workbench.sampling.stage import Stage
 from workbench.sampling.stages.catalogue import STAGES, built_in
-from workbench.sampling.unknown import Unknown, between
 
 MOST_TOKENS = 2**21  # No vocabulary is larger. It bounds the entropy where the size is not known.
 # Stages that move or ban each token by its own logit and the history alone. A higher logit in is

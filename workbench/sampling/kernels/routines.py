@@ -1,6 +1,6 @@
 """The loops that NumPy would need several passes over the vocabulary for.
 
-Reach them through `compiled.kernels()`, so that Numba loads only when something is sampled.
+Reach them through `kernels()`, so that Numba loads only when something is sampled.
 Signatures are explicit: everything compiles once, at first use, and is then cached on disk.
 """
 
@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from workbench.sampling.compiled import build
+from workbench.sampling.kernels.compiling import build
 
 # Logits are summarised by the maximum ("peak") of each block, so later passes can skip blocks.
 BLOCK = 128

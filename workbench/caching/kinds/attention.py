@@ -36,6 +36,9 @@ class AttentionKind(Kind):
         """The token position in each slot, or -1."""
         raise NotImplementedError
 
+    def attended(self, before: Layer, after: Layer, slots: int) -> np.ndarray:
+        return self.positions(after, after.keys.shape[2])[None]
+
     def floats(self, layer: Layer) -> tuple[mx.array, mx.array, str]:
         """Keys and values as attention sees them, and a name for how they are stored."""
         return layer.keys, layer.values, dtype_name(layer.keys)

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from workbench.errors import whole_number
-from workbench.sampling.evidence import Evidence
-from workbench.sampling.partial import MOST_TOKENS
+from workbench.sampling.partial.candidates import MOST_TOKENS
+from workbench.sampling.partial.evidence import Evidence
 from workbench.sampling.vocabulary import Vocabulary
 
 
