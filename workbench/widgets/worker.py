@@ -2,9 +2,10 @@
 
 import atexit
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from workbench.errors import WorkbenchError
+from workbench.generation.streams import Stream
 from workbench.models.device import short_lived_thread
 
 _EXIT_SECONDS = 60  # A job looks at its event between passes, which are shorter than this.
@@ -52,6 +53,7 @@ class Worker:
     def __init__(
         self, on_error: Callable[[str], object], on_idle: Callable[[], object] | None = None
     ) -> None:
+        self.streams: Sequence[Stream] = ()  # Cancelled with the jobs, even in a prefill.
         self._on_error = on_error
         self._on_idle = on_idle
         self._lock = threading.Lock()
@@ -79,6 +81,9 @@ class Worker:
         """Drop the waiting jobs and ask the running one to give up."""
         with self._lock:
             self._cancel()
+            streams, self.streams = self.streams, ()
+        for stream in streams:
+            stream.cancel()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the work is done. False if `timeout` seconds passed first."""

@@ -8,7 +8,6 @@ from workbench.caching.context import Context
 from workbench.caching.prefix.prefix_cache import PrefixCache
 from workbench.errors import WorkbenchError, whole_number
 from workbench.generation.api import stream
-from workbench.generation.streams import Stream
 from workbench.models.model import Model
 from workbench.sampling.sampler import Sampler
 from workbench.views import theme
@@ -29,7 +28,6 @@ class ChatTab(Tab):
         self.model, self.policy, self.cache = context.model, context.policy, cache
         self.messages: list[dict[str, str]] = []
         self._unanswered: list[str] = []  # Sent, and not yet among the messages.
-        self._stream: Stream | None = None
         self._decades = max(3, math.ceil(math.log10(max(cache.max_bytes, 1) / 1e6)))
         system, message = "Answer in one sentence.", "Why is the sky blue?"
         super().__init__(card, System=system, Message=message, Reply="16")
@@ -71,11 +69,6 @@ class ChatTab(Tab):
             pass
         raise WorkbenchError(f"The budget must be megabytes, such as 8.4, not {megabytes!r:.60}.")
 
-    def do_stop(self) -> None:
-        super().do_stop()
-        if running := self._stream:
-            running.cancel()
-
     def do_send(self) -> None:
         message = self.boxes["Message"]
         length = whole_number("Reply", typed_integer(self.boxes["Reply"]), minimum=1)
@@ -87,7 +80,7 @@ class ChatTab(Tab):
 
     def _send(self, system: str, message: str, length: int, stop: Event) -> None:
         asked = [*self.messages, {"role": "user", "content": message}]
-        running = self._stream = stream(
+        running = stream(
             self.model,
             [{"role": "system", "content": system}] * bool(system) + asked,
             _reply_sampler(self.model),
@@ -99,14 +92,12 @@ class ChatTab(Tab):
         )
         reply = {"role": "assistant", "content": ""}
         self.outcome.html = chat_html(asked)
-        try:
-            for update in running:
-                reply["content"] += update.text
-                self.outcome.html = chat_html([*asked, reply])
-                if stop.is_set():
-                    running.cancel()
-        finally:
-            self._stream = None
+        self.worker.streams = [running]
+        if stop.is_set():
+            running.cancel()
+        for update in running:
+            reply["content"] += update.text
+            self.outcome.html = chat_html([*asked, reply])
         if running.trace.text:
             self.messages = [*asked, reply | {"content": running.trace.text}]
             self._unanswered = [other for other in self._unanswered if other != message]

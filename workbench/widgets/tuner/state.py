@@ -1,9 +1,8 @@
 """The tuner as a plain object, with no widget code. Each control calls one of its methods."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from itertools import zip_longest
-from threading import Event
 from typing import Any
 
 from workbench.atomic import PathLike
@@ -58,7 +57,6 @@ class TunerState(SamplerEditor):
         self.error: str | None = None  # Of the last background run.
         self.on_token: Callable[[], object] = lambda: None
         self._edits: dict[str, Any] = {}  # Fields of the form that no run has used yet.
-        self._streams: Sequence[Stream] = ()
         self._worker = Worker(self._failed, on_idle=lambda: self.on_change())
 
     @property
@@ -214,8 +212,6 @@ class TunerState(SamplerEditor):
     def stop(self) -> None:
         """End the run within a token or a prefill chunk, keeping its text."""
         self._worker.cancel()
-        for run in self._streams:
-            run.cancel()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the run ends. False if `timeout` seconds passed first."""
@@ -224,7 +220,7 @@ class TunerState(SamplerEditor):
     def close(self) -> None:
         """Stop, and let go of the model and the other branches."""
         self._end_run()
-        self.model, self.pinned, self._streams = None, None, ()
+        self.model = self.pinned = None
         self.branches, self._current = [] if self.trace is None else [Branch(self.trace)], 0
 
     def _form_with(self, changes: Mapping[str, Any]) -> Form:
@@ -288,18 +284,15 @@ class TunerState(SamplerEditor):
             self._current = len(self.branches) - len(runs)
             self.step = self.branches[self._current].step
             self._edits = {k: v for k, v in self._edits.items() if k not in ("max_tokens", "stop")}
-        self.error, self._streams = None, runs
+        self.error, self._worker.streams = None, runs
 
-        def read(stop: Event) -> None:
+        def read(stop: object = None) -> None:
             for _ in zip_longest(*runs):  # A and B grow together, so Stop leaves both some text.
                 self.on_token()
-                if stop.is_set():
-                    for run in runs:
-                        run.cancel()
 
         if wait:
             try:
-                read(Event())
+                read()
             finally:
                 self.stop()  # After an interrupt or a failure, no run is left half alive.
                 self.on_change()
