@@ -14,7 +14,7 @@ import numpy as np
 from workbench.caching.prefix.prefix_cache import PrefixCache
 from workbench.display import Shown
 from workbench.errors import WorkbenchError, whole_number
-from workbench.generation.batcher import Batcher
+from workbench.generation.batcher import IN_FLIGHT, Batcher
 from workbench.generation.branching import branch_run, check_origin
 from workbench.generation.request import known_options
 from workbench.generation.run import Run
@@ -29,7 +29,6 @@ from workbench.traces.trace import Trace
 if TYPE_CHECKING:
     import pandas as pd
 
-_IN_FLIGHT = 128
 _Z = 1.959964  # Of a 95% interval.
 
 
@@ -144,12 +143,16 @@ def forks(
                 changes = options | {"seed": int(random.integers(2**53))}
                 yield branch_run(model, trace, step, token, changes, "sampled"), way
 
-    total = samples * len(tried)
+    total, waiting, running = samples * len(tried), rollouts(), dict[Run, Way]()
+    blocks = iter(lambda: dict(islice(waiting, IN_FLIGHT)), {})
     batcher = Batcher(model, prefix_cache=prefix_cache or trace.prefix_cache)
     with progress_bar(total=total, desc="Rollouts", delay=1, disable=not progress) as bar:
-        for ended, way in _ended(batcher, rollouts()):
-            way.outcomes[_outcome_of(ended, outcome)] += 1
-            bar.update()
+        for ended, _ in batcher.work_through(blocks, running):
+            for run in ended:
+                if run.exception:
+                    raise run.exception
+                running[run].outcomes[_outcome_of(run.trace, outcome)] += 1
+                bar.update()
     return Forks(trace, own, replay.sampler, [_fork(step, ways[step], own) for step in ways])
 
 
@@ -163,23 +166,6 @@ def _ways(
     if (rest := float(probs.sum())) >= min_prob:
         rivals.append(Way(None, rest, random.choice(ids, samples, p=probs / rest).tolist()))
     return [Way(token, draw.prob(token), [token] * samples), *rivals]
-
-
-def _ended(batcher: Batcher, waiting: Iterator[tuple[Run, Way]]) -> Iterator[tuple[Trace, Way]]:
-    running: dict[Run, Way] = {}
-    try:
-        while True:
-            if len(running) <= _IN_FLIGHT // 2:
-                running |= {batcher.add_run(r): way for r, way in islice(waiting, _IN_FLIGHT // 2)}
-            if not running:
-                return
-            batcher.step()
-            for run in [run for run in running if run.done]:
-                if run.exception:
-                    raise run.exception
-                yield run.trace, running.pop(run)
-    finally:
-        batcher.close()
 
 
 def _outcome_of(trace: Trace, outcome: Callable[[Trace], Hashable]) -> Hashable:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
+from typing import TypeVar
 from weakref import WeakValueDictionary, proxy
 
 import mlx.core as mx
@@ -30,6 +31,11 @@ from workbench.models.text.prompts import Prompt
 
 MAX_ROWS = 256  # A wider step gains no throughput, and is slower to stop.
 _LOOKAHEAD = 64  # Waiting prompts among which to look for a shared start or a similar length.
+# `work_through` starts more runs while fewer than this are open. Any wider gains little speed, and
+# only delays the first results.
+IN_FLIGHT = 64
+
+Job = TypeVar("Job")
 
 
 class Batcher:
@@ -133,6 +139,27 @@ class Batcher:
             for run in self._open:
                 run.fail(error)
             self.close()
+
+    def work_through(
+        self, blocks: Iterator[dict[Run, Job]], running: dict[Run, Job]
+    ) -> Iterator[tuple[list[Run], int]]:
+        """Add `blocks` of runs as others end. After each step, yield those that have ended and how
+        many token positions it computed. Runs stay in `running` until the caller has seen them."""
+        try:
+            while True:
+                while len(running) < IN_FLIGHT and (block := next(blocks, None)):
+                    running |= {self.add_run(run): job for run, job in block.items()}
+                if not running:
+                    return
+                with self.model.lock:  # Another thread's tokens do not count.
+                    before = self.model.tokens_processed
+                    self.step()
+                    computed = self.model.tokens_processed - before
+                yield (ended := [run for run in running if run.done]), computed
+                for run in ended:
+                    del running[run]
+        finally:
+            self.close("interrupted")
 
     def close(self, reason: str = "cancelled") -> None:
         """End every run now, keeping its tokens."""

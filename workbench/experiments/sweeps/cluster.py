@@ -23,13 +23,12 @@ from workbench.experiments.sweeps.own_code import (
 from workbench.experiments.sweeps.plan import Plan, Variant
 from workbench.experiments.sweeps.rerun import reproduces
 from workbench.experiments.sweeps.scheduling import (
-    IN_FLIGHT,
     Progress,
     SweepJob,
     blocks_of,
     run_jobs,
 )
-from workbench.generation.batcher import MAX_ROWS
+from workbench.generation.batcher import IN_FLIGHT, MAX_ROWS
 from workbench.models.model import Model
 
 # Seconds without a worker until the sweep says so, and until it stops if none was asked for.

@@ -1,7 +1,6 @@
 """Running a sweep's jobs on one model, in an order that lets the batcher share their prefixes."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -15,10 +14,6 @@ from workbench.generation.batcher import MAX_ROWS, Batcher
 from workbench.generation.request import Request
 from workbench.generation.run import Run
 from workbench.models.model import Model
-
-# More runs start while fewer than this are open. Any wider gains little speed, and only delays
-# the first results.
-IN_FLIGHT = 64
 
 
 class SweepJob(NamedTuple):
@@ -87,32 +82,17 @@ def run_jobs(
     model: Model, jobs: Sequence[SweepJob], max_bytes: int | None = None, draft: Any = None
 ) -> Generator[Progress, None, None]:
     """Generate every job, reporting after each step of the batcher."""
-    waiting = deque(blocks_of(jobs))
+    blocks = ({_start(model, job, draft): job for job in block} for block in blocks_of(jobs))
     if max_bytes is None:
         max_bytes = budget(model, 384 * MIB, 1 / 4)
-    batcher = Batcher(model, max_bytes=max_bytes)
     running: dict[Run, SweepJob] = {}
 
     def started() -> list[SweepRun]:
         return [_summary(run, job) for run, job in running.items() if len(run.trace)]
 
-    try:
-        while waiting or running:
-            while waiting and len(running) < IN_FLIGHT:
-                for job in waiting.popleft():
-                    running[batcher.add_run(_start(model, job, draft))] = job
-            with model.lock:  # Another thread's tokens are not this sweep's work.
-                before = model.tokens_processed
-                batcher.step()
-                computed = model.tokens_processed - before
-            ended = [run for run in running if run.done]
-            under_way = sum(len(r.trace) / r.request.max_tokens for r in running if not r.done)
-            runs = [_summary(run, running[run]) for run in ended]
-            yield Progress(runs, computed, under_way, started)
-            for run in ended:  # Only now, so that an interrupt cannot lose them in between.
-                del running[run]
-    finally:
-        batcher.close("interrupted")
+    for ended, computed in Batcher(model, max_bytes=max_bytes).work_through(blocks, running):
+        under_way = sum(len(r.trace) / r.request.max_tokens for r in running if not r.done)
+        yield Progress([_summary(run, running[run]) for run in ended], computed, under_way, started)
 
 
 def _start(model: Model, job: SweepJob, draft: Any) -> Run:
