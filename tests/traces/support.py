@@ -14,7 +14,7 @@ BYTES = wb.Vocabulary([bytes([byte]) for byte in range(256)])
 
 def stored_bytes():
     """Bytes of logits that this process's traces hold in memory, and on disk."""
-    return logit_storage._store.in_memory, logit_storage._store.on_disk
+    return logit_storage._space.in_memory, logit_storage._space.on_disk
 
 
 def fake_logits(tokens, width=256):

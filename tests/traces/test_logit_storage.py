@@ -15,7 +15,7 @@ from workbench.traces.storage import logit_storage
 
 @pytest.fixture(autouse=True)
 def empty_store(monkeypatch):
-    monkeypatch.setattr(logit_storage, "_store", logit_storage._Store())
+    monkeypatch.setattr(logit_storage, "_space", logit_storage._Space())
 
 
 def values(seed, width=100):

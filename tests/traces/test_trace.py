@@ -106,7 +106,7 @@ def test_a_branch_shares_its_head_and_explains_each_step_by_its_own_sampler():
     parent = run(SAMPLERS[6])
     branch = go_on(parent.head(5, wb.Sampler(top_k=2)), 3)
     assert len(parent) == 12
-    assert branch.log.records[4].row is parent.log.records[4].row
+    assert branch.records[4].logits is parent.records[4].logits
     assert [step.explanation[0].name for step in branch] == ["mirostat"] * 5 + ["top_k"] * 3
     assert branch.to_frame().top_k_survivors.isna().tolist() == [True] * 5 + [False] * 3
 

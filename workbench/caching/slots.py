@@ -219,9 +219,9 @@ class SlotCache:
         """Fill each place in `moves` from that row of `source`, in `reused` buffers or new ones."""
         held = source.size()
         if views := self._host_views():
-            for view, part in zip(views, map(np.asarray, source.parts), strict=True):
+            for view, old in zip(views, map(np.asarray, source.parts), strict=True):
                 for place, row in moves.items():
-                    view[place, :, :held] = part[row, :, :held]
+                    view[place, :, :held] = old[row, :, :held]
             return
         places, rows = mx.array(list(moves)), mx.array(list(moves.values()))
         copies = [part[rows, :, :held] for part in source.parts]

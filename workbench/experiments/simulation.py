@@ -90,9 +90,9 @@ def simulate(
 
 
 @dataclass(slots=True)
-class _Block:
+class _CachedBlock:
     name: int
-    parent: _Block | None
+    parent: _CachedBlock | None
     size: int
     created: int
     last_used: int = 0
@@ -104,24 +104,24 @@ class _Block:
 class _Blocks:
     """The blocks held. One is useless without its prefix, so only leaves are evicted."""
 
-    def __init__(self, priority: Callable[[_Block], Any]) -> None:
-        self.held: dict[int, _Block] = {}
+    def __init__(self, priority: Callable[[_CachedBlock], Any]) -> None:
+        self.held: dict[int, _CachedBlock] = {}
         self.used = self.evictions = 0
         self._priority = priority
         self._leaves: list[tuple[Any, int, int]] = []  # (priority, last use, id); may be stale.
 
-    def add(self, name: int, parent: _Block | None, size: int, now: int) -> _Block:
-        block = self.held[name] = _Block(name, parent, size, now)
+    def add(self, name: int, parent: _CachedBlock | None, size: int, now: int) -> _CachedBlock:
+        block = self.held[name] = _CachedBlock(name, parent, size, now)
         self.used += size
         if parent is not None:
             parent.children += 1
         return block
 
-    def enqueue(self, block: _Block | None) -> None:
+    def enqueue(self, block: _CachedBlock | None) -> None:
         if block is not None and not block.children:
             heapq.heappush(self._leaves, (self._priority(block), block.last_used, block.name))
 
-    def evict_down_to(self, room: float, spare: _Block | None) -> None:
+    def evict_down_to(self, room: float, spare: _CachedBlock | None) -> None:
         while self.used > room and self._leaves:
             _, last_used, name = heapq.heappop(self._leaves)
             block = self.held.get(name)
@@ -174,7 +174,7 @@ def _replay(log: RequestLog, capacity: int | None, policy: str | Eviction) -> Si
     return Simulation(log, capacity, _name(policy), hit_rate, cache.evictions, peak, served)
 
 
-def _priority(policy: str | Eviction) -> Callable[[_Block], Any]:
+def _priority(policy: str | Eviction) -> Callable[[_CachedBlock], Any]:
     if not callable(policy) and one_of("policy", policy, POLICY_NAMES) == "belady":
         return lambda block: -block.next_use
     rule = as_eviction(policy)

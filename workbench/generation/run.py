@@ -226,7 +226,7 @@ class Run:
             self.on_draw(len(self.written), draw)
         mixed: tuple[Mixed, ...] = ()
         if seen.rows and self.trace.record:
-            mixed = mixed_table({**seen.rows, "mix": draw.path[0]}, token, self.trace.log.label)
+            mixed = mixed_table({**seen.rows, "mix": draw.path[0]}, token, self.trace.label)
         self.written.append(seen.logits, draw, token, seconds, origin, mixed, seen.taken_back)
         self.last_token = token
         events = self._segmenter.push(token)
@@ -243,7 +243,7 @@ class Run:
 
     def _release(self, steps: int) -> None:
         """Let the trace have the first so many steps."""
-        self.trace.log.records.extend(self.written.log.records[len(self.trace) : steps])
+        self.trace.records.extend(self.written.records[len(self.trace) : steps])
 
     def _announce(self) -> None:
         while self._held and self._held[0].step < len(self.trace):
@@ -254,7 +254,7 @@ class Run:
     def _go_back(self) -> None:
         """Drop the steps that the ban has taken back."""
         assert self._ban is not None
-        step, records = self._ban.step, self.written.log.records
+        step, records = self._ban.step, self.written.records
         del records[step:], self._held[step - len(self.trace) :]
         self.state, self.last_token = (
             self._ban.places[step].state,

@@ -18,9 +18,9 @@ from workbench.sampling.partial.unknown import Unknown, between, bounds
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.vocabulary import Vocabulary
 from workbench.traces.distance import NEGLIGIBLE, Cause, causes, total_variation
-from workbench.traces.records import Player
 from workbench.traces.replay import step_index, with_constraints
 from workbench.traces.trace import Trace
+from workbench.traces.trace_data import Player
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -176,7 +176,7 @@ def compare_engines(
 
     def runner(chosen: Sampler) -> Callable[[int], Draw]:
         if trace is not None:
-            return Player(trace.log, with_constraints(chosen, trace.sampler)).draw
+            return Player(trace, with_constraints(chosen, trace.sampler)).draw
         return lambda _: chosen.step(row, chosen.start(prompt, generated, vocabulary), 0)
 
     samplers, runners, refused = {}, {}, {}

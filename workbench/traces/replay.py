@@ -13,9 +13,8 @@ from workbench.sampling.explanation import Explanation
 from workbench.sampling.partial.candidates import count_of
 from workbench.sampling.partial.unknown import Unknown
 from workbench.sampling.sampler import Sampler
-from workbench.traces.recording import TraceT
-from workbench.traces.records import Player
 from workbench.traces.table import with_bounds
+from workbench.traces.trace_data import Player, TraceT
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,14 +38,14 @@ class Replay(Shown, Generic[TraceT]):
         self.trace = trace
         self.sampler = with_constraints(sampler, trace.sampler) if constraints else sampler
         self._length = len(trace)
-        self._player = Player(trace.log, self.sampler)
+        self._player = Player(trace, self.sampler)
         self.scanned = 0  # Steps looked at without finding a certain change.
         self.undecided: list[int] = []
         self._diverged = False
         # Refuse now what could never be answered.
         self._player.state(0)
         for step in trace.unrecorded()[:1]:
-            trace.log.logits(step)
+            trace.stored_logits(step)
 
     def scan(self, steps: int) -> bool:
         """Look at up to `steps` more steps. True once `diverges_at` is known."""
@@ -122,19 +121,19 @@ class ReplayStep(Shown):
         self.replay = replay
         self.index = index
         self.draw = draw
-        self._record = replay.trace.log.records[index]
+        self._record = replay.trace.records[index]
         self.token = draw.token
         self.old_token = self._record.token
 
     @property
     def text(self) -> str:
         """The text of `token`."""
-        return self.replay.trace.log.label(self.token)
+        return self.replay.trace.label(self.token)
 
     @property
     def old_text(self) -> str:
         """The text of `old_token`."""
-        return self.replay.trace.log.label(self.old_token)
+        return self.replay.trace.label(self.old_token)
 
     @property
     def final_prob(self) -> float:

@@ -12,7 +12,6 @@ from workbench.sampling.partial.candidates import count_of
 from workbench.sampling.partial.evidence import Evidence
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.stage import Candidates, History, stage
-from workbench.traces.recording import TraceT
 from workbench.traces.records import Record
 from workbench.traces.summary import (
     Alternative,
@@ -24,6 +23,7 @@ from workbench.traces.summary import (
     summary_of,
     surprise_of,
 )
+from workbench.traces.trace_data import TraceT
 
 
 @stage(name="unknown settings")
@@ -48,7 +48,7 @@ class Step(Shown, Generic[TraceT]):
     def __init__(self, trace: TraceT, index: int) -> None:
         self.trace = trace
         self.index = index
-        self._record: Record = trace.log.records[index]
+        self._record: Record = trace.records[index]
         self.token = self._record.token
         self.drawn = self._record.drawn
         self.origin = self._record.origin
@@ -62,7 +62,7 @@ class Step(Shown, Generic[TraceT]):
     @property
     def text(self) -> str:
         """The token's own text; a part of a character shows as escapes."""
-        return self.trace.log.label(self.token)
+        return self.trace.label(self.token)
 
     @property
     def segment(self) -> str | None:
@@ -73,7 +73,7 @@ class Step(Shown, Generic[TraceT]):
     @property
     def logits(self) -> np.ndarray:
         """The logits that the sampler saw, read-only."""
-        return self.trace.log.logits(self.index)
+        return self.trace.stored_logits(self.index)
 
     @property
     def evidence(self) -> Evidence | None:
@@ -83,7 +83,7 @@ class Step(Shown, Generic[TraceT]):
     @property
     def recorded(self) -> bool:
         """Whether it has logits or `evidence`. Rank, entropy and the funnel need one."""
-        return self._record.row is not None or self.evidence is not None
+        return self._record.logits is not None or self.evidence is not None
 
     @property
     def survivors(self) -> int:

@@ -17,12 +17,12 @@ from workbench.sampling.partial.unknown import Unknown
 from workbench.sampling.sampler import Sampler
 from workbench.traces import table
 from workbench.traces.distance import total_variation
-from workbench.traces.recording import Recording
-from workbench.traces.records import Mixed, Player, Record, TakenBack, checksum_of
+from workbench.traces.records import Mixed, Record, TakenBack, checksum_of
 from workbench.traces.replay import Replay, step_index
 from workbench.traces.step import Step
 from workbench.traces.storage import logit_storage
 from workbench.traces.summary import odds_of, surprise_of
+from workbench.traces.trace_data import Player, TraceData
 from workbench.traces.trace_file import write_trace
 from workbench.traces.transcript import Event, Transcript
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Trace(Recording, Shown):
+class Trace(TraceData, Shown):
     """The tokens of a run, and for each the logits, sampler and seed that chose it.
 
     `trace[i]` is a `Step`. `meta` holds the model, its revision, the request and `versions`.
@@ -56,7 +56,7 @@ class Trace(Recording, Shown):
         """Add the step at which `sampler` made `draw` from `logits`, and `token` was written."""
         if origin == "forced" and grammar_broken(draw.accept(token).memories):
             raise WorkbenchError(
-                f"The grammar forbids {self.log.label(token)!r} at step {len(self)}. "
+                f"The grammar forbids {self.label(token)!r} at step {len(self)}. "
                 "Choose a token that it allows."
             )
         facts = self.sampler, self.seed, draw.token, len(draw.path[-1])
@@ -64,7 +64,7 @@ class Trace(Recording, Shown):
             int(token), origin, float(seconds), *facts, mixed=mixed, taken_back=taken_back
         )
         if self.record:
-            record.row = logit_storage.keep(logits, self.memory_budget)
+            record.logits = logit_storage.keep(logits, self.memory_budget)
             record.checksum = checksum_of(draw)
             if record.checksum is not None:  # A user's stage may be gone or changed later.
                 record.describe(draw)
@@ -72,7 +72,7 @@ class Trace(Recording, Shown):
                 record.surprise = surprise_of(draw.path[0], token)
         else:
             record.odds = odds_of(draw, token)
-        self.log.records.append(record)
+        self.records.append(record)
 
     def append_served(
         self, served: Served, seconds: float, origin: str = "sampled", sampler_known: bool = True
@@ -81,13 +81,13 @@ class Trace(Recording, Shown):
         assert isinstance(self.vocabulary, SeenVocabulary)
         token, evidence = self.vocabulary.read(served)
         facts = token, origin, float(seconds), self.sampler, self.seed, token, None
-        self.log.records.append(Record(*facts, evidence=evidence, sampler_known=sampler_known))
+        self.records.append(Record(*facts, evidence=evidence, sampler_known=sampler_known))
 
     def append_forced(self, parent: "Trace", token: int) -> None:
         """Add the next step of `parent`, a server's trace, with `token` in place of its own."""
         blank: dict[str, Any] = dict.fromkeys(["surprise", "odds", "summary"])
-        record = parent.log.records[len(self)]
-        self.log.records.append(replace(record, token=token, origin="forced", seconds=0.0, **blank))
+        record = parent.records[len(self)]
+        self.records.append(replace(record, token=token, origin="forced", seconds=0.0, **blank))
 
     def finish(self, reason: str, transcript: Transcript, error: str | None = None) -> None:
         """End the run."""
@@ -95,16 +95,16 @@ class Trace(Recording, Shown):
 
     def head(self, steps: int, sampler: Sampler | None = None, seed: int | None = None) -> "Trace":
         """An unfinished trace that shares the first `steps` steps, to go on under `sampler`."""
-        kept = self.log.records[: whole_number("step", steps, 0, len(self))]
+        kept = self.records[: whole_number("step", steps, 0, len(self))]
         sampler, seed = sampler or self.sampler, self.seed if seed is None else seed
         options = self.vocabulary, self.meta, self.record, self.memory_budget
-        head = Trace(self.log.prompt, sampler, seed, *options)
-        head.log.records.extend(kept)
+        head = Trace(self.prompt_tokens, sampler, seed, *options)
+        head.records.extend(kept)
         return head
 
     def state(self) -> State:
         """The sampler's exact state after the last token."""
-        state = Player(self.log, self.sampler).state(len(self))
+        state = Player(self, self.sampler).state(len(self))
         if any(isinstance(memory, Unknown) for memory in state.memories):
             raise WorkbenchError(
                 f"The state of {self.sampler!r} depends on logits that this trace did not keep. "
@@ -116,16 +116,6 @@ class Trace(Recording, Shown):
                 "Go on from an earlier step, or without the grammar."
             )
         return state
-
-    @property
-    def prompt_tokens(self) -> list[int]:
-        """The prompt as the model saw it, template included."""
-        return list(self.log.prompt)
-
-    @property
-    def tokens(self) -> list[int]:
-        """Every generated token, a final EOS or stop string included."""
-        return [record.token for record in self.log.records]
 
     @property
     def text(self) -> str:
@@ -177,17 +167,17 @@ class Trace(Recording, Shown):
     @property
     def taken_back(self) -> list[TakenBack]:
         """Each attempt that ran into a banned phrase, by the step from which it was withdrawn."""
-        return [attempt for record in self.log.records for attempt in record.taken_back]
+        return [attempt for record in self.records for attempt in record.taken_back]
 
     @property
     def partial(self) -> bool:
         """Whether any step holds only its leading tokens."""
-        return any(record.evidence for record in self.log.records)
+        return any(record.evidence for record in self.records)
 
     @property
     def sampler_known(self) -> bool:
         """False if a server did not say how it sampled, so that `sampler` means nothing."""
-        return all(record.sampler_known for record in self.log.records[-1:])
+        return all(record.sampler_known for record in self.records[-1:])
 
     def logits(self, step: int) -> np.ndarray:
         """A copy of the float32 logits that the sampler saw: the model's own, unless steered."""

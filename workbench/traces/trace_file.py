@@ -15,11 +15,11 @@ from workbench.sampling.partial.evidence import Evidence
 from workbench.sampling.partial.served import SeenVocabulary
 from workbench.sampling.sampler import Sampler
 from workbench.sampling.vocabulary import Vocabulary
-from workbench.traces.recording import Recording, TraceT
 from workbench.traces.records import Mixed, Record, TakenBack
 from workbench.traces.storage import container
-from workbench.traces.storage.logit_storage import LogitRow
+from workbench.traces.storage.logit_storage import StoredLogits
 from workbench.traces.summary import Alternative, Level, Odds, Summary
+from workbench.traces.trace_data import TraceData, TraceT
 from workbench.traces.transcript import Event, Transcript
 
 _VOCABULARY = "vocabulary."
@@ -29,12 +29,12 @@ _NUMBERS = ("survivors", "odds", "summary", "funnel")
 _DAMAGE = (AttributeError, LookupError, RecursionError, SafetensorError, TypeError, ValueError)
 
 
-def write_trace(trace: Recording, path: PathLike, top: int | None) -> None:
+def write_trace(trace: TraceData, path: PathLike, top: int | None) -> None:
     """Write `trace` as it stands; one that is still running is saved up to here."""
     reason = trace.finish_reason  # Read first: if the run had ended, all the rest is final.
-    records = trace.log.records[:]
+    records = trace.records[:]
     for index, record in enumerate(records):  # Stored, so that every machine shows what ran.
-        if record.row is not None and record.funnel is None:
+        if record.logits is not None and record.funnel is None:
             record.describe(trace.player(record.sampler).draw(index))
         if top is not None:
             records[index] = _cut(record, top)
@@ -53,7 +53,7 @@ def write_trace(trace: Recording, path: PathLike, top: int | None) -> None:
         "steps": [_describe(record, numbers[id(record.sampler)]) for record in records],
     }
     arrays: dict[str, np.ndarray] = {
-        "prompt_tokens": np.array(trace.log.prompt, np.int32),
+        "prompt_tokens": np.array(trace.prompt_tokens, np.int32),
         "tokens": np.array([record.token for record in records], np.int32),
     }
     if evidence := [record.evidence for record in records if record.evidence]:
@@ -64,7 +64,7 @@ def write_trace(trace: Recording, path: PathLike, top: int | None) -> None:
     elif trace.vocabulary is not None:
         arrays |= {_VOCABULARY + name: part for name, part in trace.vocabulary.to_arrays().items()}
     arrays["description"] = np.frombuffer(json.dumps(description).encode(), np.uint8)
-    container.write(path, arrays, [record.row for record in records if record.row])
+    container.write(path, arrays, [record.logits for record in records if record.logits])
 
 
 def read_trace(kind: type[TraceT], path: PathLike, memory_budget: int) -> TraceT:
@@ -87,8 +87,9 @@ def read_trace(kind: type[TraceT], path: PathLike, memory_budget: int) -> TraceT
 def _cut(record: Record, top: int) -> Record:
     """The record with only its `top` leading tokens, and those that it wrote and drew."""
     own = record.token, record.drawn
-    if record.row is not None:
-        return replace(record, row=None, evidence=Evidence.of_logits(record.row.read(), top, own))
+    if record.logits is not None:
+        evidence = Evidence.of_logits(record.logits.read(), top, own)
+        return replace(record, logits=None, evidence=evidence)
     return replace(record, evidence=record.evidence and record.evidence.cut(top, own))
 
 
@@ -106,7 +107,7 @@ def _describe(record: Record, sampler: int) -> dict[str, Any]:
 def _records(
     steps: list[dict[str, Any]],
     arrays: dict[str, np.ndarray],
-    rows: list[LogitRow],
+    rows: list[StoredLogits],
     samplers: list[Sampler],
 ) -> Iterator[Record]:
     remaining, end = rows[::-1], 0
@@ -118,7 +119,7 @@ def _records(
             ids, logits = arrays["evidence.ids"][span], arrays["evidence.logits"][span]
             step["evidence"] = Evidence(ids.astype(np.int64), logits, **facts)
         elif step["summary"]:
-            step["row"] = remaining.pop()
+            step["logits"] = remaining.pop()
         if step["summary"]:
             *numbers, others = step["summary"]
             step["summary"] = Summary._make([*numbers, tuple(map(Alternative._make, others))])
@@ -129,7 +130,7 @@ def _records(
 
 
 def _rebuild(
-    kind: type[TraceT], arrays: dict[str, np.ndarray], rows: list[LogitRow], budget: int
+    kind: type[TraceT], arrays: dict[str, np.ndarray], rows: list[StoredLogits], budget: int
 ) -> TraceT:
     saved = json.loads(arrays["description"].tobytes())
     parts = {k.removeprefix(_VOCABULARY): v for k, v in arrays.items() if k.startswith(_VOCABULARY)}
@@ -141,7 +142,7 @@ def _rebuild(
     trace = kind(
         prompt, samplers[0], saved["seed"], vocabulary, saved["meta"], saved["record"], budget
     )
-    trace.log.records.extend(_records(saved["steps"], arrays, rows, samplers))
+    trace.records.extend(_records(saved["steps"], arrays, rows, samplers))
     trace.reuse = saved["reuse"] and Reuse(**saved["reuse"])
     trace.rounds = saved["rounds"]
     if transcript := saved["transcript"]:

@@ -37,7 +37,7 @@ _WHITESPACE = str.maketrans({" ": f"{_BREAK}<i> </i>", "\n": "<u>↵</u>\n", "\t
 def spelled(trace: Trace, step: int, tokens: Iterable[int]) -> Iterator[str]:
     """The text of `tokens` if written from `step`. A split character goes to its last token."""
     if trace.vocabulary is None:
-        return (f" {trace.log.label(token)}" for token in tokens)
+        return (f" {trace.label(token)}" for token in tokens)
     raw = trace.vocabulary.pieces
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
     for before in trace[max(step - 3, 0) : step]:  # A character is at most four bytes.

@@ -66,7 +66,7 @@ class SweepRun:
     @classmethod
     def from_trace(cls, key: RunKey, prompt: Any, trace: Trace, **more: Any) -> "SweepRun":
         """The summary of a trace. One that is still running counts as interrupted."""
-        odds: list[Any] = [record.odds or trace[at] for at, record in enumerate(trace.log.records)]
+        odds: list[Any] = [record.odds or trace[at] for at, record in enumerate(trace.records)]
         steps = [(each.surprise, each.distortion) for each in odds] or [(math.nan, math.nan)]
         # Rounded, so that an untouched distribution has exactly no distortion.
         surprise, distortion = (round(mean, 12) + 0.0 for mean in np.mean(steps, 0).tolist())

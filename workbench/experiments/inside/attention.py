@@ -42,7 +42,7 @@ class Attention(Shown):
     @property
     def labels(self) -> list[str]:
         """The text, token by token."""
-        return [self.trace.log.label(token) for token in self.tokens]
+        return [self.trace.label(token) for token in self.tokens]
 
     def heads(self, layer: int | None = None, head: int | None = None) -> np.ndarray:
         """A mask [attention layers, query heads] of one layer, one head, both or neither."""

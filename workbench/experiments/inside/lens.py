@@ -71,7 +71,7 @@ class Lens(Shown):
         leaders = self.logits.argmax(axis=1)
         columns = {
             "layer": range(len(leaders)),
-            "leader": [self.trace.log.label(token) for token in leaders.tolist()],
+            "leader": [self.trace.label(token) for token in leaders.tolist()],
             "leader_id": leaders,
             "leader_prob": np.exp(self.logits.max(axis=1) - self._log_totals),
         }

@@ -87,7 +87,8 @@ def search(
     root.begin()
     phrases = phrases_of(request.ban, model.vocabulary) if request.ban else None
     seed = root.trace.seed
-    group = _Group(rule, root, [Hypothesis(root.fork(seed), np.random.default_rng(seed), phrases)])
+    empty = Hypothesis(root.fork(seed), np.random.default_rng(seed), phrases)
+    group = _SearchGroup(rule, root, [empty])
     batcher = Batcher(model, prefix_cache=prefix_cache, lanes=partial(_GroupLanes, group))
     Stream(batcher, batcher.add_run(root)).result()
     for each in group.hypotheses:
@@ -98,7 +99,7 @@ def search(
 
 
 @dataclass
-class _Group:
+class _SearchGroup:
     """To the batcher, all the hypotheses are one run, `root`, which never gets a token."""
 
     rule: Rule
@@ -110,7 +111,7 @@ class _Group:
 class _GroupLanes(Lanes):
     """A lane for each distinct text of a group."""
 
-    def __init__(self, group: _Group, read: Read, retire: Retire) -> None:
+    def __init__(self, group: _SearchGroup, read: Read, retire: Retire) -> None:
         super().__init__(read, retire)
         self._group = group
 

@@ -35,7 +35,7 @@ def stop_replaying(twin: Any) -> None:
         vars(twin)["_recordings"] = None
 
 
-class _Layer(nn.Module):
+class _WeightLayer(nn.Module):
     """Keeps its weight as stored. `_stock` is the layer as MLX would run it."""
 
     _matrix: Matrix | None
@@ -75,7 +75,7 @@ class _Layer(nn.Module):
         return project(x, self._matrix, experts)
 
 
-class _Linear(_Layer):
+class _Linear(_WeightLayer):
     def __call__(self, x: Any) -> Any:
         return self._compute(self._affine, self._stock, self._wanted(x))
 
@@ -83,7 +83,7 @@ class _Linear(_Layer):
         return self._project(x) + self["bias"] if "bias" in self else self._project(x)
 
 
-class _Embedding(_Layer):
+class _Embedding(_WeightLayer):
     def __call__(self, x: Any) -> Any:
         return self._compute(self._look_up, self._stock, x)
 
@@ -95,7 +95,7 @@ class _Embedding(_Layer):
         return self._compute(self._project, self._stock.as_linear, self._wanted(x))
 
 
-class _Experts(_Layer):
+class _Experts(_WeightLayer):
     def __call__(self, x: Any, indices: Any, sorted_indices: bool = False) -> Any:
         return self._compute(self._route, self._stock, x, indices)
 

@@ -22,7 +22,7 @@ class RecordingRebinder(Rebinder):
     """Makes copies of mlx-lm's functions that see this `mx`."""
 
     def member(self, value: Any) -> Any:
-        return _Array if value is mx.array else self(value)
+        return _ArrayStandIn if value is mx.array else self(value)
 
     def counterpart(self, function: Any) -> Any:
         if function is mx.fast.scaled_dot_product_attention:
@@ -48,7 +48,7 @@ class _ArrayType(type):
         return _recordable(mx.array)(value, *args, **kwargs)
 
 
-class _Array(metaclass=_ArrayType):
+class _ArrayStandIn(metaclass=_ArrayType):
     """`mx.array`, which is both called and tested for."""
 
 

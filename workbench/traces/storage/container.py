@@ -18,14 +18,14 @@ from xxhash import xxh3_64, xxh3_64_digest
 
 from workbench.atomic import PathLike, atomic_path
 from workbench.errors import WorkbenchError
-from workbench.traces.storage.logit_storage import LogitRow, keep
+from workbench.traces.storage.logit_storage import StoredLogits, keep
 
 FORMAT = "mlx-workbench-trace"
 VERSION = "2"  # Adds partial evidence to version 1, and changes nothing that it had.
 _READABLE = ("1", VERSION)
 
 
-def write(path: PathLike, arrays: Mapping[str, np.ndarray], rows: Sequence[LogitRow]) -> None:
+def write(path: PathLike, arrays: Mapping[str, np.ndarray], rows: Sequence[StoredLogits]) -> None:
     """Write the file atomically."""
     header: dict[str, object] = {"__metadata__": {"format": FORMAT, "version": VERSION}}
     small = dict(sorted(arrays.items(), key=lambda item: -item[1].itemsize))
@@ -61,7 +61,7 @@ class _HeldFile:
         weakref.finalize(self, os.close, self.descriptor)
 
 
-class _RowInFile(LogitRow):
+class _InTraceFile(StoredLogits):
     __slots__ = ("_digest", "_offset", "_source")
 
     def __init__(self, source: _HeldFile, offset: int, nbytes: int, digest: bytes) -> None:
@@ -77,7 +77,7 @@ class _RowInFile(LogitRow):
         return np.frombuffer(data, np.float32)
 
 
-def read(path: PathLike, budget: int) -> tuple[dict[str, np.ndarray], list[LogitRow]]:
+def read(path: PathLike, budget: int) -> tuple[dict[str, np.ndarray], list[StoredLogits]]:
     """What `write` was given. Logits of more than `budget` bytes stay in the file."""
     source = Path(path).expanduser()
     with source.open("rb") as file, safe_open(source, "np") as tensors:
@@ -88,12 +88,12 @@ def read(path: PathLike, budget: int) -> tuple[dict[str, np.ndarray], list[Logit
         prefix = file.read(8)
         checksum = xxh3_64(prefix + file.read(*struct.unpack("<Q", prefix)))
         held = _HeldFile(path, file.fileno()) if 4 * count * width > budget else None
-        rows: list[LogitRow] = []
+        rows: list[StoredLogits] = []
         for _ in range(count):
             offset, data = file.tell(), file.read(4 * width)
             checksum.update(digest := xxh3_64_digest(data))
             if held:
-                rows.append(_RowInFile(held, offset, len(data), digest))
+                rows.append(_InTraceFile(held, offset, len(data), digest))
             else:
                 rows.append(keep(np.frombuffer(data, np.float32), budget))
         rest = file.read()

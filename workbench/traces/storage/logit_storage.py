@@ -20,7 +20,7 @@ from workbench.errors import WorkbenchError
 MEMORY_BUDGET = 256 * 2**20
 
 
-class _Store:
+class _Space:
     """Counts the bytes in memory and hands out slots of the file."""
 
     def __init__(self) -> None:
@@ -92,19 +92,19 @@ class _Store:
             self._free.clear()
 
 
-_store = _Store()
+_space = _Space()
 
 
 def _reset_after_fork() -> None:
     """A forked child must not write into its parent's file."""
-    global _store
-    _store = _Store()
+    global _space
+    _space = _Space()
 
 
 os.register_at_fork(after_in_child=_reset_after_fork)
 
 
-class LogitRow(ABC):
+class StoredLogits(ABC):
     """An immutable float32 vector, wherever it is kept."""
 
     __slots__ = ("nbytes",)
@@ -118,21 +118,21 @@ class LogitRow(ABC):
         return keep, (self.read(),)
 
 
-class _Copy(LogitRow):
+class _Copy(StoredLogits):
     """A row in memory or in the temporary file."""
 
-    __slots__ = ("__weakref__", "_bytes", "_offset", "_store")
+    __slots__ = ("__weakref__", "_bytes", "_offset", "_space")
 
     def __init__(self, values: np.ndarray, budget: int) -> None:
         self.nbytes = values.nbytes
-        self._offset = _store.place(values, budget)
-        self._store = _store
+        self._offset = _space.place(values, budget)
+        self._space = _space
         # A copy: a view would keep a whole batch's logits alive, and could be changed.
         self._bytes = values.tobytes() if self._offset is None else None
 
     def read(self) -> np.ndarray:
         if self._offset is not None:
-            return np.frombuffer(self._store.read(self.nbytes, self._offset), np.float32)
+            return np.frombuffer(self._space.read(self.nbytes, self._offset), np.float32)
         assert self._bytes is not None
         return np.frombuffer(self._bytes, np.float32)
 
@@ -142,15 +142,15 @@ class _Copy(LogitRow):
         return held is not None and len(held) == values.nbytes and held.startswith(values.data)
 
     def __del__(self) -> None:
-        if hasattr(self, "_store"):  # Missing if __init__ failed on a full disk.
-            self._store.release(self.nbytes, self._offset)
+        if hasattr(self, "_space"):  # Missing if __init__ failed on a full disk.
+            self._space.release(self.nbytes, self._offset)
 
 
-def keep(logits: np.ndarray, budget: int = MEMORY_BUDGET) -> LogitRow:
+def keep(logits: np.ndarray, budget: int = MEMORY_BUDGET) -> StoredLogits:
     """Store a row. A row equal to the last one stored, as in merged runs, is stored once."""
     values = np.ascontiguousarray(logits, np.float32)
-    row = _store.latest() if _store.latest else None
+    row = _space.latest() if _space.latest else None
     if row is None or not row.holds(values):
         row = _Copy(values, budget)
-        _store.latest = weakref.ref(row)
+        _space.latest = weakref.ref(row)
     return row

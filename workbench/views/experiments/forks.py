@@ -45,7 +45,7 @@ def _rows(forks: Forks, fork: Fork) -> list[list[object]]:
         own, share = way is fork.ways[0], way.share(forks.outcome)[0]
         name = theme.muted("all others")
         if way.token is not None:
-            name = theme.token(forks.trace.log.label(way.token), BLUE if own else None)
+            name = theme.token(forks.trace.label(way.token), BLUE if own else None)
         common = way.outcomes.most_common(_OUTCOMES)
         counts = [theme.join([_outcome(each), f"\xa0×{n}"]) for each, n in common]
         return [

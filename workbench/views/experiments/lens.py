@@ -18,7 +18,7 @@ def lens_html(lens: Lens) -> Html:
 
 def lens_parts(lens: Lens, rivals: int | None = None) -> list[Html | None]:
     """The verdict and the table, whose first row is the model's output."""
-    label, tokens = lens.trace.log.label, [lens.token, *lens.rivals[:rivals]]
+    label, tokens = lens.trace.label, [lens.token, *lens.rivals[:rivals]]
     written, last = theme.token(label(lens.token), theme.BLUE), len(lens.logits) - 1
     if lens.decided_at is None:
         verdict = [written, f" was written, though the last layer ranks it {lens.ranks()[-1]:,}."]

@@ -44,7 +44,7 @@ def plot_lens(lens: Lens) -> Figure:
     figure, (ranks, probs) = themed_figure(1, 2, width=10, height=3.2, sharex=True)
     for token, marker in zip([lens.token, *lens.rivals], "osD^", strict=False):
         style = {"marker": marker, "markersize": 3, "linewidth": 2 if token == lens.token else 1}
-        name = plot_text(repr(lens.trace.log.label(token)))
+        name = plot_text(repr(lens.trace.label(token)))
         ranks.plot(lens.ranks(token), label=name, clip_on=False, **style)
         probs.plot(lens.probs(token), clip_on=False, **style)
     ranks.set(yscale="log", ylim=(lens.logits.shape[1], 1), xlabel="layer", ylabel="rank")

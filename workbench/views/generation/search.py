@@ -72,7 +72,7 @@ def _prose(words: str) -> Html:
 
 def _tree(search: Search) -> Html:
     steps, ancestry = [nodes[:_RANKS] for nodes in search.steps[:_STEPS]], search.ancestry()
-    label = search[0].log.label
+    label = search[0].label
     labels = [
         ["∎" if node.token is None else theme.visible(label(node.token))[:16] for node in nodes]
         for nodes in steps

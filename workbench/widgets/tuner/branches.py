@@ -37,7 +37,7 @@ def depth_first(branches: Sequence[Branch]) -> Iterator[tuple[int, int]]:
 
 def comparable(first: Trace, second: Trace) -> bool:
     """Whether two traces drew on the same noise, so that only their samplers tell them apart."""
-    return first.seed == second.seed and first.log.prompt == second.log.prompt
+    return first.seed == second.seed and first.prompt_tokens == second.prompt_tokens
 
 
 def parting(first: Trace, second: Trace) -> int | None:
