@@ -132,7 +132,7 @@ class Context(TokenCache):
         deferred = defer and 0 < replayed <= MAX_DEFERRED
         if replayed and not deferred:
             self._catch_up()
-            self._checkpoint(pin=False)  # Whoever came back here once is likely to again.
+            self._checkpoint(pin=False)  # Another rewind to here is likely.
         return Rewind(
             n, length, "trim" if trimmed and not replayed else "replay", replayed, deferred
         )

@@ -40,7 +40,7 @@ class ContextState(NamedTuple):
     checkpoints: tuple[Checkpoint, ...] = ()
     logits: np.ndarray | None = None  # Those that follow the cached tokens. Read-only.
     torn: bool = False  # A pass has begun on layers that have no backup.
-    prompt: int | None = None  # Where a rule that acts after the prompt does so, once known.
+    prompt: int | None = None  # The prompt's length, if a rule acts after it and it is known.
 
 
 class TokenCache:
@@ -55,9 +55,9 @@ class TokenCache:
     ) -> None:
         self.model, self.checkpoint_bytes = model, checkpoint_bytes
         self._tokens: list[int] = []  # Entries past the state's length are staged, or leftovers.
-        self.budget_share = 1.0  # Of the default budget for checkpoints, which a batch divides.
-        self.extent = Extent()  # Of the batches that it joins.
-        self._edition: object = None  # Of the module, when it read the first token.
+        self.budget_share = 1.0  # Its share of the default checkpoint budget, in a batch.
+        self.extent = Extent()  # How far a batch that it joins is expected to grow.
+        self._edition: object = None  # The module's version when the first token was read.
         self._start_under(policy, prompt_length)
 
     def _start_under(self, policy: CachePolicy | None, prompt_length: int | None) -> None:
@@ -289,7 +289,7 @@ class TokenCache:
         if not (self.needs_checkpoints and self.checkpoint_bytes != 0 and state.cached):
             return
         if self.observed and state.cached < (state.prompt or inf):
-            return  # It would hold on to the memory that the rule is there to free.
+            return  # It would keep alive the memory that the rule is about to free.
         self._tried = state.cached
         by_position = {checkpoint.position: checkpoint for checkpoint in state.checkpoints}
         here = by_position.get(state.cached) or Checkpoint.of(
@@ -302,7 +302,7 @@ class TokenCache:
 
     def _thinned(self, checkpoints: Sequence[Checkpoint]) -> tuple[Checkpoint, ...]:
         room = self.checkpoint_bytes
-        if room is None:  # Two at least: the newest may lie inside even a short rewind.
+        if room is None:  # Room for two, since even a short rewind may drop the newest.
             largest = max((checkpoint.nbytes for checkpoint in checkpoints), default=0)
             room = max(int(budget(self.model, 512 * MIB, 1 / 8) * self.budget_share), 2 * largest)
         return thinned(checkpoints, room, MAX_UNPINNED)

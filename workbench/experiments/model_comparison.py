@@ -177,7 +177,7 @@ def compare_models(
     )
 
 
-class _Reading(NamedTuple):
+class _Outputs(NamedTuple):
     logits: list[np.ndarray]  # By text: [tokens, vocabulary].
     hidden: list[np.ndarray]  # By layer: [the tokens of all texts, width].
 
@@ -191,7 +191,7 @@ def _groups(texts: list[list[int]], size: int) -> Iterator[list[int]]:
         del waiting[:rows]
 
 
-def _read(contexts: list[Context], blocks: list[list[int]], hidden: bool) -> _Reading:
+def _read(contexts: list[Context], blocks: list[list[int]], hidden: bool) -> _Outputs:
     states: dict[TokenCache, list[list[np.ndarray]]] = {context: [] for context in contexts}
 
     def keep_states(feeds: list[Feed]) -> None:
@@ -202,7 +202,7 @@ def _read(contexts: list[Context], blocks: list[list[int]], hidden: bool) -> _Re
     with tap(contexts[0].model, hidden=hidden) as tapped:
         logits = extend_together(contexts, blocks, every=True, on_pass=keep_states)
     by_layer = zip(*(part for each in states.values() for part in each), strict=True)
-    return _Reading(logits, list(map(np.concatenate, by_layer)))
+    return _Outputs(logits, list(map(np.concatenate, by_layer)))
 
 
 def _summed_error(ours: np.ndarray, theirs: np.ndarray) -> float:

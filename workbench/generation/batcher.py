@@ -135,7 +135,7 @@ class Batcher:
         except KeyboardInterrupt:
             self.close("interrupted")
             raise
-        except Exception as error:  # No run's own, such as memory running out between passes.
+        except Exception as error:  # Not one run's fault: memory ran out between passes, say.
             for run in self._open:
                 run.fail(error)
             self.close()
@@ -196,7 +196,7 @@ class Batcher:
         for index, prefill in enumerate(waiting):
             if prefill.held_back:
                 continue
-            if prefill.policy not in self._footprints:  # Few are read until one has shown its size.
+            if prefill.policy not in self._footprints:  # Its cache's size is unknown, so read few.
                 unsized += len(prefill.tokens)
             if prefill.context is None:
                 enough = reading and (tokens >= 4 * PASS_TOKENS or unsized > PASS_TOKENS)
@@ -328,7 +328,7 @@ class Batcher:
             except Exception as error:
                 rows = [self._read([feed])[0] for feed in group] if group[1:] else [error]
                 if not any(isinstance(row, Exception) for row in rows):
-                    self._shares_passes = False  # The next would fail likewise.
+                    self._shares_passes = False  # The next shared pass would fail too.
                     warnings.warn(
                         f"A pass of {len(group)} rows together raised {error!r}, though each runs "
                         "alone. The rest of this batch goes row by row: the same text, more "

@@ -64,10 +64,15 @@ def check_origin(model: Model, trace: Trace) -> None:
         raise WorkbenchError(f"This trace was made by {server}. Branch on that, from wb.connect.")
     if not trace.prompt_tokens:
         raise WorkbenchError(f"This run never started, so it has no steps. {trace.error}")
+    check_maker(model, trace, "generate the trace again with this one")
+
+
+def check_maker(model: Model, trace: Trace, remedy: str) -> None:
+    """Refuse a trace that another model made."""
     if why := model.mismatch(trace.meta.get("fingerprint")):
         raise WorkbenchError(
             f"This trace was made by {trace.meta.get('model')}, and this {model.name} {why}. Load "
-            "that model, or generate the trace again with this one."
+            f"that model, or {remedy}."
         )
 
 

@@ -47,10 +47,11 @@ class Lane:
                 context.checkpoint()
         last, feeds = self.runs[0].last_token, []
         for context, prompt in zip(self.contexts, self.runs[0].prompts, strict=True):
-            # A run that was sent back to its start has no token of its own.
+            # If a ban took back all of the run's tokens, the prompt's last is read again.
             end = context.stage([prompt[-1] if last < 0 else last, *self.ahead])
             feeds.append(next(context.feeds(end, keep=1 + len(self.ahead))))
-        return [feed for feed in feeds if not feed.keep] or feeds  # Any that is behind goes first.
+        # A feed that wants no logits is still replaying after a rewind. The others wait for it.
+        return [feed for feed in feeds if not feed.keep] or feeds
 
     def split(self, parts: list[list[Run]]) -> list[Lane]:
         """A lane for each part of its runs. The first takes over its contexts."""
@@ -88,7 +89,7 @@ class Lanes:
         try:
             if drafting and not speculate(drafting, len(self.lanes), most):
                 return
-        except Exception as error:  # A draft model's, so the lanes without a draft go on.
+        except Exception as error:  # A draft model failed. The lanes without a draft go on.
             for run in (run for lane in self.lanes if lane.speculator for run in lane.runs):
                 run.fail(error)
             self.reap()

@@ -11,7 +11,7 @@ from workbench.generation.run import Update
 from workbench.traces.trace import Trace
 
 
-class Stepper(Protocol):
+class Driver(Protocol):
     """What moves a run on: a `Batcher`, or a server's answer."""
 
     @property
@@ -20,7 +20,7 @@ class Stepper(Protocol):
     def close(self, reason: str = ...) -> None: ...
 
 
-class Stepped(Protocol):
+class Driven(Protocol):
     """What a stream needs of a `Run`."""
 
     trace: Trace
@@ -37,9 +37,9 @@ class Stream:
     stream, and dropping an unfinished stream cancels it; either way the trace keeps its tokens.
     """
 
-    def __init__(self, batcher: Stepper, run: Stepped) -> None:
+    def __init__(self, driver: Driver, run: Driven) -> None:
         self.trace = run.trace
-        self._batcher = batcher
+        self._driver = driver
         self._run = run
         self._stepping = threading.Lock()
         self._updates: deque[Update] = deque()
@@ -52,10 +52,10 @@ class Stream:
     def __next__(self) -> Update:
         try:
             with self._stepping:
-                while self._batcher.busy and not self._updates:
-                    self._batcher.step()
+                while self._driver.busy and not self._updates:
+                    self._driver.step()
         except KeyboardInterrupt:
-            self._batcher.close("interrupted")
+            self._driver.close("interrupted")
         if self._updates:
             return self._updates.popleft()
         self._raise_failure()
@@ -66,7 +66,7 @@ class Stream:
         self._run.cancel()
         if self._stepping.acquire(blocking=False):  # Nobody may ever read on, so end it here.
             try:
-                self._batcher.step()
+                self._driver.step()
             finally:
                 self._stepping.release()
 
@@ -76,11 +76,11 @@ class Stream:
         try:
             deque(self, maxlen=0)
         except KeyboardInterrupt:
-            self._batcher.close("interrupted")
+            self._driver.close("interrupted")
         return self.trace
 
     def __del__(self) -> None:
-        self._batcher.close()
+        self._driver.close()
 
     def _raise_failure(self) -> None:
         error, self._run.exception = self._run.exception, None

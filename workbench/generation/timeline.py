@@ -1,4 +1,4 @@
-"""What each row of a batch was doing, and when."""
+"""What each run of a batch was doing, and when."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Span(NamedTuple):
-    """One phase of one row, in seconds since the batch began."""
+    """One phase of one run, in seconds since the batch began."""
 
     phase: str
     start: float
@@ -21,7 +21,7 @@ class Span(NamedTuple):
 
 
 class BatchWidth(NamedTuple):
-    """From `start` on, `rows` rows were decoding on `lanes` distinct texts."""
+    """From `start` on, `rows` runs were decoding on `lanes` distinct texts."""
 
     start: float
     rows: int
@@ -30,7 +30,7 @@ class BatchWidth(NamedTuple):
 
 @dataclass
 class Track:
-    """One row's history: the moments at which it changed phase, and how it ended."""
+    """One run's history: the moments at which it changed phase, and how it ended."""
 
     label: str
     changes: list[tuple[str, float]] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Track:
 
 
 class Timeline(Shown):
-    """A `Track` for each row in order of arrival, and the batch's `widths` as they changed."""
+    """A `Track` for each run in order of arrival, and the batch's `widths` as they changed."""
 
     def __init__(self) -> None:
         self.tracks: list[Track] = []
@@ -53,17 +53,17 @@ class Timeline(Shown):
         return self.seconds
 
     def add(self, label: str) -> Track:
-        """Open the track of a row that has just arrived."""
+        """Open the track of a run that has just arrived."""
         self.tracks.append(Track(label, [("waiting", self._now())]))
         return self.tracks[-1]
 
     def enter(self, track: Track, phase: str) -> None:
-        """Move a row to `phase`, unless it is there already."""
+        """Move a run to `phase`, unless it is there already."""
         if track.changes[-1][0] != phase:
             track.changes.append((phase, self._now()))
 
     def finish(self, track: Track, reason: str, tokens: int) -> None:
-        """Close a row's track."""
+        """Close a run's track."""
         track.end, track.finish_reason, track.tokens = self._now(), reason, tokens
 
     def note_width(self, rows: int, lanes: int) -> None:
@@ -73,12 +73,12 @@ class Timeline(Shown):
             self.widths.append(BatchWidth(now, rows, lanes))
 
     def spans(self, track: Track) -> list[Span]:
-        """A row's phases; that of a running row ends at the latest step."""
+        """A run's phases; the last of an open run ends at the latest step."""
         ends = [start for _, start in track.changes[1:]] + [track.end or self.seconds]
         return [Span(*change, end) for change, end in zip(track.changes, ends, strict=True)]
 
     def to_frame(self) -> pd.DataFrame:
-        """A line for each phase of each row."""
+        """A line for each phase of each run."""
         import pandas as pd
 
         lines = [

@@ -9,13 +9,14 @@ import mlx.core as mx
 import numpy as np
 import pandas as pd
 
-from workbench.caching.inspection.sources import CacheLike, CacheText, InspectedLayer, floats, read
+from workbench.caching.inspection.sources import CacheLike, CacheText, InspectedLayer, read
 from workbench.caching.overlap import parts_at
 from workbench.caching.stepping import TokenCache
 from workbench.display import Shown
 from workbench.errors import WorkbenchError
 from workbench.models.model import Model
 from workbench.models.rounding import Rounding, largest_gap
+from workbench.models.tapped_pass import as_numpy
 
 # A key or value has no large common part, as logits do, so the same noise is a larger share of it.
 _VECTOR_NOISE = 3
@@ -204,7 +205,8 @@ def _in_attention(a: InspectedLayer, b: InspectedLayer, diff: CacheDiff) -> Iter
     worst = np.full(max(x.positions.max(initial=0), y.positions.max(initial=0)) + 1, np.nan)
     for part, left, right in (("keys", x.keys, y.keys), ("values", x.values, y.values)):
         errors = _errors(
-            floats(left.flatten(0, 1))[slots_a[in_a]], floats(right.flatten(0, 1))[slots_b[in_b]]
+            as_numpy(left.flatten(0, 1))[slots_a[in_a]],
+            as_numpy(right.flatten(0, 1))[slots_b[in_b]],
         )
         np.fmax.at(worst, shared // heads, errors)
         if len(wrong := np.flatnonzero(errors > diff.tolerance)):

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
 from workbench.caching.arrays import arrays_in
@@ -13,6 +12,7 @@ from workbench.caching.layer import Contents, Layer
 from workbench.caching.stepping import TokenCache
 from workbench.errors import WorkbenchError
 from workbench.models.model import Model
+from workbench.models.tapped_pass import as_numpy
 
 CacheLike = TokenCache | Sequence[Layer]
 
@@ -42,7 +42,8 @@ class InspectedLayer:
         """Each state array's shape, and it as [heads, numbers]. Only 4-D ones have heads."""
         for state in self.contents.state:
             heads = state.shape[1] if state.ndim == 4 else 1
-            yield state.shape, floats(state).reshape(heads, state.size // max(heads, 1))
+            numbers = as_numpy(state).astype(np.float32, copy=False)  # Even if it is a mask.
+            yield state.shape, numbers.reshape(heads, state.size // max(heads, 1))
 
 
 def read(
@@ -64,11 +65,6 @@ def read(
     policy = source.policy_name if isinstance(source, TokenCache) else None
     text = CacheText(ids, [name(token) for token in ids], policy)
     return [_inspected(*leaf) for leaf in layers], text
-
-
-def floats(array: mx.array) -> np.ndarray:
-    """`array` on the host. NumPy has no bfloat16."""
-    return np.asarray(array.astype(mx.float32))
 
 
 def _inspected(label: str, layer: Layer) -> InspectedLayer:

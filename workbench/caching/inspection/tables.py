@@ -12,10 +12,11 @@ import mlx.core as mx
 import numpy as np
 import pandas as pd
 
-from workbench.caching.inspection.sources import CacheLike, CacheText, InspectedLayer, floats, read
+from workbench.caching.inspection.sources import CacheLike, CacheText, InspectedLayer, read
 from workbench.display import Shown
 from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.models.model import Model
+from workbench.models.tapped_pass import as_numpy
 
 LayerNames = int | str | Iterable[int | str] | None
 R = TypeVar("R", bound="_SurveyTable")
@@ -209,7 +210,7 @@ def _survey(layer: InspectedLayer) -> Survey:
 
 
 def _norms(vectors: mx.array | None) -> np.ndarray:
-    return np.empty((1, 0), np.float32) if vectors is None else _lengths(floats(vectors))
+    return np.empty((1, 0), np.float32) if vectors is None else _lengths(as_numpy(vectors))
 
 
 def _lengths(vectors: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from workbench.caching.layer import Layer
 from workbench.caching.lossy.policy import CachePolicy, PolicyLike, as_policy, reading_of
 from workbench.errors import WorkbenchError
 from workbench.generation.branch_cache import BranchCache
+from workbench.generation.branching import check_maker
 from workbench.generation.request import Request
 from workbench.models.model import Model, check_model
 from workbench.models.rounding import largest_gap
@@ -49,11 +50,7 @@ def revisit(
     check_model(model)
     if not isinstance(trace, Trace):
         raise WorkbenchError(f"Expected a trace from wb.generate or wb.score, not {trace!r:.60}.")
-    if why := model.mismatch(trace.meta.get("fingerprint")):
-        raise WorkbenchError(
-            f"This trace was made by {trace.meta.get('model')}, and this {model.name} {why}. Load "
-            "that model, or let this one read the text with wb.score."
-        )
+    check_maker(model, trace, "let this one read the text with wb.score")
     step = step_index(step, len(trace))
     tokens = trace.prompt_tokens + trace.tokens[:step]
     cache = _context_before(model, trace, tokens, _policy_of(trace, policy)).cache
