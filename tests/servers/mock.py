@@ -47,7 +47,7 @@ class Mock:
         self.seeded, self.stale, self.crosstalk = True, False, False
         self.failure, self.cut_after, self.delay = None, None, 0
         self.cut_with, self.stream_headers = "", {}
-        self.own_seed = None
+        self.own_seed, self.pages = None, {}
         vars(self).update(faults)
         self.requests, self.headers, self.open, self.most_open = [], [], 0, 0
         self._seen, self._lock = set(), threading.Lock()
@@ -106,8 +106,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
 
     def do_GET(self):
-        models = {"data": [{"id": "toy", "owned_by": self.server.mock.owner}]}
-        self.reply(*((200, models) if self.path == "/v1/models" else (404, {})))
+        mock = self.server.mock
+        pages = {"/v1/models": {"data": [{"id": "toy", "owned_by": mock.owner}]}} | mock.pages
+        self.reply(*((200, pages[self.path]) if self.path in pages else (404, {})))
 
     def do_POST(self):
         mock = self.server.mock
@@ -117,7 +118,7 @@ class _Handler(BaseHTTPRequestHandler):
             mock.headers.append(self.headers)
             mock.open += 1
             mock.most_open = max(mock.most_open, mock.open)
-        time.sleep(mock.delay if body["max_tokens"] == 4 else 0)
+        time.sleep(mock.delay if body.get("max_tokens") == 4 else 0)
         try:
             (mock.failure or mock.complete)(self, body)
         finally:

@@ -107,3 +107,8 @@ def test_the_command_says_its_cost_first_and_writes_a_page(capsys, tmp_path):
     assert "at most 300 short requests" in printed.err
     assert "It accepts and ignores top_k." in printed.out
     assert "It accepts and ignores top_k." in (tmp_path / "probe.html").read_text()
+
+
+def test_an_answer_in_an_unknown_shape_is_the_servers_fault():
+    with pytest.raises(wb.WorkbenchError, match="gave an answer that cannot be read"):
+        probed(told="mlx-lm", failure=lambda handler, body: handler.reply(200, {}))

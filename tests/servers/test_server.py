@@ -272,3 +272,11 @@ def test_a_recording_stands_in_for_the_server(mock, tmp_path):
     with pytest.raises(wb.WorkbenchError, match="is a recording"):
         wb.generate(wb.connect(path), "the dog", WARM, **PLAIN)
     assert len(mock.requests) == 1
+
+
+@pytest.mark.parametrize("answer", [{}, {"tokens": [1]}, {"tokens": [{"id": 1, "piece": [300]}]}])
+def test_tokens_in_an_unknown_shape_are_the_servers_fault(mock, answer):
+    mock.pages = {"/props": {"default_generation_settings": {}}}  # As llama.cpp has.
+    mock.failure = lambda handler, body: handler.reply(200, answer)
+    with pytest.raises(wb.WorkbenchError, match="gave an answer that cannot be read"):
+        wb.generate(wb.connect(mock.url), "the cat", chat=False)

@@ -83,6 +83,16 @@ class Connection:
         """An error about this server."""
         return ServerError(f"The server at {self.url} {what}", status)
 
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around code that takes answers apart, so that an unexpected shape is a `ServerError`."""
+        try:
+            yield
+        except WorkbenchError:
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise self.error(f"gave an answer that cannot be read ({error!r:.100}).") from None
+
     def _parsed(self, text: str) -> Body:
         with suppress(RecursionError, TypeError, ValueError):
             return {**json.loads(text)}

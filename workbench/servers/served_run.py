@@ -33,11 +33,10 @@ class ServedRun:
         if self._cancelled or not self.busy:
             return self.close()
         try:
-            return self._read()
+            with self._http.reading():
+                return self._read()
         except WorkbenchError as error:
             failure = ServerError(str(error), getattr(error, "status", None))
-        except (AttributeError, LookupError, TypeError) as error:
-            failure = self._http.error(f"gave an answer that cannot be read ({error!r:.100}).")
         self._answers.close()
         failure.trace = self._reader.finish("error", str(failure))
         self.exception = failure

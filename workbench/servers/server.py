@@ -69,10 +69,8 @@ def connect(
     http = Connection(url, api_key, timeout, concurrency, playback)
     if truth("record", record):
         http.recorder = ExchangeLog(http.url, (model, engine, top))
-    try:
+    with http.reading():
         api = detect(http, model, engine)
-    except (AttributeError, LookupError, TypeError) as error:
-        raise http.error(f"describes itself in a way that is unknown ({error!r:.100}).") from None
     api.top = top or api.top
     return Server(api)
 
@@ -99,7 +97,8 @@ class Server(Remote):
 
     @cached_property
     def sampler(self) -> Sampler:
-        return self.api.defaults()
+        with self.api.http.reading():
+            return self.api.defaults()
 
     def fit(self, sampler: Sampler) -> Sampler:
         return fitted(self.api, sampler)[0]
@@ -124,8 +123,9 @@ class Server(Remote):
         meta |= self._described(request)
         if call.is_chat and not isinstance(request.prompt, str):
             meta["messages"] = call.prompt  # type: ignore[assignment]
-        if tokens := self.api.tokenize(call):
-            call = replace(call, prompt=[self._vocabulary.add(piece, i) for i, piece in tokens])
+        with self.api.http.reading():
+            if tokens := self.api.tokenize(call):
+                call = replace(call, prompt=[self._vocabulary.add(piece, i) for i, piece in tokens])
         ids = [token for token in call.prompt if isinstance(token, int)]
         return self._run(Trace(ids, sampler, seed, self._vocabulary, meta), call)
 
@@ -152,7 +152,8 @@ class Server(Remote):
                     "thinking it has parsed. Branch from step 0."
                 )
             options = {k: v for k, v in call.options.items() if k not in TEMPLATE_OPTIONS}
-            prompt = self.api.continued(call, head.tokens, text)
+            with self.api.http.reading():
+                prompt = self.api.continued(call, head.tokens, text)
             call = replace(call, prompt=prompt, options=options)
         return self._run(head, replace(call, max_tokens=call.max_tokens - len(head)), text)
 

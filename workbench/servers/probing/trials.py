@@ -89,7 +89,8 @@ class Trials:
         call = Call(prompt, stated, tokens, seed, min(self.api.top, 20) * top, cold=cold)
         if self._chat:
             call = replace(call, prompt=[{"role": "user", "content": f"Go on: {prompt}"}])
-        (answer,) = self.api.answers(call)
+        with self.api.http.reading():
+            (answer,) = self.api.answers(call)
         self.nonce = self.nonce or zlib.crc32(repr([answer.get(k) for k in _STAMPS]).encode())
         try:
             chunk = read_chunk(answer)
@@ -100,7 +101,8 @@ class Trials:
     def find(self, topic: str, name: str, experiment: Callable[..., Finding], *given: Any) -> None:
         """Run an experiment on these trials, and keep its finding."""
         try:
-            finding = experiment(self, *given)
+            with self.api.http.reading():
+                finding = experiment(self, *given)
         except Undecided as reason:
             finding = Finding(UNKNOWN, str(reason))
         except ServerError as error:
