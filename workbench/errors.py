@@ -46,6 +46,12 @@ def whole_number(what: str, value: object, minimum: int = 0, maximum: int | None
     raise WorkbenchError(f"{what} must be a whole number {bounds}, not {value!r}.")
 
 
+def byte_count(what: str, value: object) -> int:
+    """A memory budget as an int. It may be written as a float, such as 2e9."""
+    is_whole_float = isinstance(value, float) and value.is_integer()
+    return whole_number(what, int(value) if is_whole_float else value)  # type: ignore[call-overload]
+
+
 def whole_text(what: str, text: str) -> str:
     """`text`, unless it holds a lone surrogate, which UTF-8 cannot encode."""
     try:

@@ -336,3 +336,19 @@ def test_a_footprint_never_underestimates_a_class_of_ones_own(layer):
     cache = [layer(), layer()]
     tiny(kernels=False).forward([[1, 2, 3]], cache)
     assert Footprint(cache, 3).at(100_000) >= 100_000 * 2 * 2 * 32 * 4
+
+
+def test_a_window_leaves_no_room_for_tokens_that_it_will_have_dropped():
+    contexts = [wb.Context(tiny(), policy="window8") for _ in range(2)]
+    contexts[0].extent = Extent(2, 1000)
+    for token in range(60):
+        extend_together(contexts, [[token]] * 2)
+        # The window, 16 tokens for a draft to take back, and up to twice 16 to spare.
+        assert contexts[0]._state.cache.batch.layers[0].parts[0].shape[2] <= 8 + 16 + 2 * 16 + 1
+
+
+def test_a_budget_may_be_written_as_a_float():
+    assert wb.Batcher(tiny(), max_bytes=2e9).max_bytes == 2 * 10**9
+    assert wb.Context(tiny(), checkpoint_bytes=1e6).checkpoint_bytes == 10**6
+    with pytest.raises(wb.WorkbenchError, match="max_bytes must be a whole number"):
+        wb.Batcher(tiny(), max_bytes=0.5)

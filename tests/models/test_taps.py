@@ -129,3 +129,15 @@ def test_a_head_that_reads_more_than_the_last_layer_is_refused():
         tap(wb.Model(Skipping()), hidden=True),
     ):
         pass
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_tapped_row_keeps_its_keys_when_another_takes_its_place(kernels):
+    model = wb.tiny(kernels=kernels)
+    contexts = [wb.Context(model) for _ in range(3)]
+    with tap(model, attention=True) as passes:
+        extend_together(contexts, [TEXT[:5], TEXT[5:10], TEXT[10:15]])
+    keys = as_numpy(passes[-1].attention[0].keys).copy()
+    del contexts[0]
+    extend_together(contexts, [[1], [2]])
+    np.testing.assert_array_equal(as_numpy(passes[-1].attention[0].keys), keys)

@@ -15,7 +15,7 @@ from workbench.caching.layer import Cache
 from workbench.caching.lossy.policy import PolicyLike, as_policy
 from workbench.caching.stepping import ContextState, TokenCache, extend_together, read_only, step
 from workbench.display import Shown
-from workbench.errors import WorkbenchError, whole_number
+from workbench.errors import WorkbenchError, byte_count, whole_number
 from workbench.models.model import Model, check_model
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Context(TokenCache):
     ) -> None:
         check_model(model)
         if checkpoint_bytes is not None:
-            checkpoint_bytes = whole_number("checkpoint_bytes", checkpoint_bytes)
+            checkpoint_bytes = byte_count("checkpoint_bytes", checkpoint_bytes)
         if prompt_length is not None:
             prompt_length = whole_number("prompt_length", prompt_length, 1)
         policy = None if policy is None else as_policy(policy)

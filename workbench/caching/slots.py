@@ -120,7 +120,8 @@ class SlotCache:
             targets, self._end = self.parts, _End(self.parts)
         for part, added in zip(targets, new, strict=True):
             part[: len(added), :, size : size + count] = added
-        self._end.size = size + count
+        if on_host:  # Stock attention is given views of the buffers, which a tap may keep.
+            self._end.size = size + count
         coming, self.lengths, self.padding = self._coming(count)
         self.positions = np.concatenate([self.positions, coming], axis=2)
 
@@ -211,6 +212,8 @@ class SlotCache:
     def _allocate(self, like: Parts, rows: int, filled: int, needed: int) -> None:
         """Take new buffers. Growing copies them, so they have room for tokens that are expected."""
         expected = filled + self.longest - int(self.lengths.max())
+        if self.window:  # It is compacted on passing this size.
+            expected = min(expected, _with_spare(self.window + self.sinks + _UNDO) + 1)
         slots = max(_with_spare(needed), min(expected, needed + max(_AHEAD, needed // 2)))
         self.parts = tuple(mx.zeros((rows, p.shape[1], slots, p.shape[3]), p.dtype) for p in like)
         self._end = _End(self.parts, filled)

@@ -19,7 +19,7 @@ from workbench.caching.context import Context
 from workbench.caching.layer import Extent
 from workbench.caching.prefix.prefix_cache import PrefixCache
 from workbench.caching.stepping import Feed, passes, step
-from workbench.errors import WorkbenchError, whole_number
+from workbench.errors import WorkbenchError, byte_count
 from workbench.generation.branch_cache import BranchCache
 from workbench.generation.lanes import Lanes, Read, Retire
 from workbench.generation.prefill import PASS_TOKENS, Prefill, read_together, start_of
@@ -63,7 +63,7 @@ class Batcher:
         self.prefix_cache = prefix_cache
         if max_bytes is None:  # A batch that outgrows its buffers briefly takes twice this.
             max_bytes = budget(model, 2048 * MIB, 1 / 4)
-        self.max_bytes = whole_number("max_bytes", max_bytes)
+        self.max_bytes = byte_count("max_bytes", max_bytes)
         self.timeline = Timeline()
         self._cache = prefix_cache or BranchCache(model)
         self._keeps_all = not isinstance(self._cache, BranchCache)

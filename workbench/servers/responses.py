@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.atomic import PathLike
-from workbench.errors import WorkbenchError, whole_number
+from workbench.errors import WorkbenchError, byte_count, whole_number
 from workbench.files.text import parse_json, read_text
 from workbench.sampling.partial.served import Listed, SeenVocabulary, Served
 from workbench.sampling.sampler import Sampler
@@ -116,7 +116,7 @@ def load_trace(path: PathLike, *, memory_budget: int = MEMORY_BUDGET, choice: in
 
     `choice` picks one of the answers of a response that has several.
     """
-    memory_budget = whole_number("memory_budget", memory_budget)
+    memory_budget = byte_count("memory_budget", memory_budget)
     if not container.is_text(path):
         return read_trace(Trace, path, memory_budget)
     text = read_text(path)

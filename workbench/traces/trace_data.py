@@ -14,7 +14,7 @@ import numpy as np
 
 from workbench import __version__
 from workbench.caching.prefix.reuse import Reuse
-from workbench.errors import WorkbenchError, whole_number
+from workbench.errors import WorkbenchError, byte_count, whole_number
 from workbench.sampling.constraints.constraint import Constraint
 from workbench.sampling.draw import Draw, State
 from workbench.sampling.partial.unknown import Unknown
@@ -46,7 +46,7 @@ class TraceData:
         # As JSON from the start, so that what is loaded equals what was saved.
         self.meta = json.loads(json.dumps({"versions": _versions(), **(meta or {})}, default=repr))
         self.record = record
-        self.memory_budget = whole_number("memory_budget", memory_budget)
+        self.memory_budget = byte_count("memory_budget", memory_budget)
         self.finish_reason: str | None = None
         self.error: str | None = None
         self.transcript: Transcript | None = None

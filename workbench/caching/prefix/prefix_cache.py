@@ -15,7 +15,7 @@ from workbench.caching.prefix.eviction import Eviction, as_eviction
 from workbench.caching.prefix.radix import EXCERPT, NodeRecord, Owner, RadixNode, TokenIds, descend
 from workbench.caching.prefix.reuse import Reuse
 from workbench.caching.prefix.store import LogEntry, PrefixStore, TreeKey
-from workbench.errors import WorkbenchError, whole_number
+from workbench.errors import WorkbenchError, byte_count
 from workbench.models.model import Model, check_model
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class PrefixCache:
     """
 
     def __init__(self, max_bytes: int = 2**30, eviction: str | Eviction = "lru") -> None:
-        self._store = PrefixStore(_byte_count(max_bytes), as_eviction(eviction))
+        self._store = PrefixStore(byte_count("max_bytes", max_bytes), as_eviction(eviction))
         self._lock = threading.RLock()
         self._interrupted = False
 
@@ -53,7 +53,7 @@ class PrefixCache:
 
     @max_bytes.setter
     def max_bytes(self, value: int) -> None:
-        budget = _byte_count(value)
+        budget = byte_count("max_bytes", value)
         with self._locked() as store:
             store.evict_down_to(budget)
             store.max_bytes = budget
@@ -191,11 +191,6 @@ class PrefixCache:
             self._interrupted = True
             yield self._store
             self._interrupted = False
-
-
-def _byte_count(value: object) -> int:
-    is_whole_float = isinstance(value, float) and value.is_integer()  # As in 2e9.
-    return whole_number("max_bytes", int(value) if is_whole_float else value)  # type: ignore[call-overload]
 
 
 def _key_of(context: Context) -> TreeKey:
