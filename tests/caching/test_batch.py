@@ -352,3 +352,17 @@ def test_a_budget_may_be_written_as_a_float():
     assert wb.Context(tiny(), checkpoint_bytes=1e6).checkpoint_bytes == 10**6
     with pytest.raises(wb.WorkbenchError, match="max_bytes must be a whole number"):
         wb.Batcher(tiny(), max_bytes=0.5)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("policies", [("snapkv34", "snapkv48"), ("q8+snapkv48", "q8+snapkv34")])
+def test_prompts_that_are_read_together_keep_their_own_snapkv_budgets(architecture, policies):
+    model = tiny(architecture)
+    requests = [
+        wb.Request(list(range(start, start + 60)), WARM, max_tokens=4, seed=0, cache_policy=policy)
+        for start, policy in zip((0, 100), policies, strict=True)
+    ]
+    for trace, policy in zip(wb.generate_batch(model, requests), policies, strict=True):
+        alone = wb.Context(model, policy=policy)
+        alone.extend(trace.prompt_tokens)
+        np.testing.assert_allclose(trace.logits(3), alone.extend(trace.tokens[:3]), atol=1e-4)

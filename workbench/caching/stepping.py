@@ -250,7 +250,12 @@ class TokenCache:
 
     def _layers(self) -> list[Layer]:
         cache = self._state.cache
-        return cache.layers(self._state.cached) if isinstance(cache, Seat) else layers_of(cache)
+        if not isinstance(cache, Seat):
+            return layers_of(cache)
+        layers = cache.layers(self._state.cached)
+        if self.observed:  # Other budgets share its passes, so the batch may carry their policy.
+            return list(map(scored.recast, layers, layers_of(self._make_cache())))
+        return layers
 
     def _make_cache(self) -> Cache:
         cache = self.policy.make_cache(self.model) if self.policy else self.model.make_cache()
