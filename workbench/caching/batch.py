@@ -32,7 +32,7 @@ class Batch:
         empty: Cache,
         extent: Extent,
     ) -> None:
-        self.width, self.empty = len(sources), empty
+        self.width, self._empty = len(sources), empty
         self._is_host = False  # Only one later batch may append to these buffers.
         host = _host_of(sources)
         moved = {place for place, source in enumerate(sources) if _row_in(host, source) != place}
@@ -64,7 +64,7 @@ class Batch:
     @property
     def cache(self) -> Cache:
         """The list to give the model."""
-        return nested_like(self.empty, self.layers)
+        return nested_like(self._empty, self.layers)
 
     def seats(self) -> list["Seat"]:
         """A seat for each row, which keeps that row from being overwritten while it is held."""
@@ -84,12 +84,10 @@ class Seat:
         """Whether the row can stand for its first `length` tokens."""
         return all(layer.can_trim(self.row, length) for layer in self.batch.layers)
 
-    def layers(self, length: int) -> list[Layer]:
-        """Those tokens as layers of the model's own classes, not yet evaluated."""
-        pairs = zip(self.batch.layers, layers_of(self.batch.empty), strict=True)
-        return [
-            kind_of(empty).unbatched(layer.row(self.row, length), empty) for layer, empty in pairs
-        ]
+    def layers(self, length: int, empty: Cache) -> list[Layer]:
+        """Those tokens as layers like those of `empty`, not yet evaluated."""
+        pairs = zip(self.batch.layers, layers_of(empty), strict=True)
+        return [kind_of(its).unbatched(layer.row(self.row, length), its) for layer, its in pairs]
 
 
 def seating(sources: Sequence[Cache | Seat]) -> list[int]:

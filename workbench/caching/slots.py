@@ -111,10 +111,8 @@ class SlotCache:
             self._allocate(like, len((self.parts or new)[0]), size, size + count)
             if size:
                 self._copy_rows(old, {row: row for row in range(len(self.lengths))}, reused=False)
-        targets: Sequence[Any]
-        if on_host and self._end.is_at(self.parts, size):
-            targets = [np.asarray(part) for part in self.parts]  # Far quicker than MLX's writes.
-        else:  # MLX copies a buffer that another array shares, so afterwards none does.
+        targets: Sequence[Any] = self._host_views() if on_host else ()
+        if not targets:  # MLX copies a buffer that another array shares, so afterwards none does.
             new = [mx.array(part) for part in new] if on_host else new
             self._end.size = -1
             targets, self._end = self.parts, _End(self.parts)
@@ -143,7 +141,12 @@ class SlotCache:
     def needed(self) -> int:
         """The slots that the fullest row cannot do without."""
         longest = max(self.lengths.tolist())
-        return min(longest, self.window + self.sinks + _UNDO) if self.window else longest
+        return min(longest, self._reach) if self.window else longest
+
+    @property
+    def _reach(self) -> int:
+        """The most slots that a row needs under a window."""
+        return self.window + self.sinks + _UNDO
 
     def drop_waste(self) -> None:
         """Compact once holes and tokens behind the window outnumber the spare slots."""
@@ -213,7 +216,7 @@ class SlotCache:
         """Take new buffers. Growing copies them, so they have room for tokens that are expected."""
         expected = filled + self.longest - int(self.lengths.max())
         if self.window:  # It is compacted on passing this size.
-            expected = min(expected, _with_spare(self.window + self.sinks + _UNDO) + 1)
+            expected = min(expected, _with_spare(self._reach) + 1)
         slots = max(_with_spare(needed), min(expected, needed + max(_AHEAD, needed // 2)))
         self.parts = tuple(mx.zeros((rows, p.shape[1], slots, p.shape[3]), p.dtype) for p in like)
         self._end = _End(self.parts, filled)

@@ -62,6 +62,7 @@ class TokenCache:
 
     def _start_under(self, policy: CachePolicy | None, prompt_length: int | None) -> None:
         self.policy = policy
+        self._empty = self._make_cache()  # Never run: the pattern of its layers, in a batch.
         # Called once, with the context as it is before a rule acts on the prompt: see `fork_under`.
         self.on_prompt: Callable[[Any], object] | None = None
         self._pins: frozenset[int] = frozenset()  # Positions ahead that want a checkpoint.
@@ -72,7 +73,7 @@ class TokenCache:
         self._drop_cache(0, prompt_length if self.observed else None)
         if self._after_step or self.observed:
             attention_sites(self.model)  # Refuses a model whose attention cannot be read.
-        layers = layers_of(self._own_cache())
+        layers = layers_of(self._empty)
         self.needs_checkpoints = any(kind_of(layer).forgets(layer) for layer in layers)
         self._reads_stepwise = reads_stepwise(self.model, reading_of(policy))
         # A user's rule may leave each layer another number of tokens, which no chunk's mask fits.
@@ -203,7 +204,7 @@ class TokenCache:
         """Take a cache of its own, so that a context which waits holds on to no other row."""
         state = self._state
         if isinstance(state.cache, Seat):
-            cache = nested_like(state.cache.batch.empty, evaluated(self._layers()))
+            cache = nested_like(self._empty, evaluated(self._layers()))
             self._state = state._replace(cache=cache)
 
     def _batching(self) -> Batching:
@@ -250,12 +251,9 @@ class TokenCache:
 
     def _layers(self) -> list[Layer]:
         cache = self._state.cache
-        if not isinstance(cache, Seat):
-            return layers_of(cache)
-        layers = cache.layers(self._state.cached)
-        if self.observed:  # Other budgets share its passes, so the batch may carry their policy.
-            return list(map(scored.recast, layers, layers_of(self._make_cache())))
-        return layers
+        if isinstance(cache, Seat):
+            return cache.layers(self._state.cached, self._empty)
+        return layers_of(cache)
 
     def _make_cache(self) -> Cache:
         cache = self.policy.make_cache(self.model) if self.policy else self.model.make_cache()
@@ -359,11 +357,9 @@ def step(feeds: Sequence[Feed]) -> list[np.ndarray]:
     padding = [max(map(len, tokens)) - len(row) for row in tokens]
     caches: list[Any]
     if feeds[1:] or first._keeps_seat:
-        seated = (state.cache.batch.empty for state in states if isinstance(state.cache, Seat))
-        empty = next(seated, None) or first._make_cache()
         sources, lengths = [s.cache for s in states], [s.cached for s in states]
         extent = max((feed.context.extent for feed in feeds), key=lambda each: each.tokens)
-        batch = Batch(sources, lengths, padding, empty, extent)
+        batch = Batch(sources, lengths, padding, first._empty, extent)
         cache, caches = batch.cache, batch.seats()
     else:
         cache = _backed_up(first)

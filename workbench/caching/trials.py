@@ -81,7 +81,7 @@ def _agrees(
             together = model.probe(ids, batch.cache, 1)[:, 0]
             lengths = np.add(lengths, counts).tolist()
             caches = batch.seats()
-        caches[0].layers(lengths[0])  # It fails on state that a module leaves unset.
+        caches[0].layers(lengths[0], make_cache())  # It fails on state that a module leaves unset.
     except Exception:  # Modules fail on an array of offsets in every possible way.
         return False
     return all(map(model.rounding.agree, together, alone))

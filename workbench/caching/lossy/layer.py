@@ -176,6 +176,9 @@ class Lossy(Kind):
         # One mask serves all layers, and a user's rule may leave each another number of tokens.
         return None if layer.policy.keep else layer
 
+    def unbatched(self, row: LossyKVCache, empty: LossyKVCache) -> LossyKVCache:
+        return shallow(row, policy=empty.policy)  # Rows with other budgets may share a batch.
+
     def dump(self, layer: LossyKVCache) -> list[Any]:
         by_head = [layer.positions[..., None]] if layer.policy.by_rule else []
         return [layer.offset, layer.dtype, *layer.dims, *layer.parts, *by_head]
